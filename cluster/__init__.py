@@ -1,0 +1,1 @@
+"""What the gateway and the groups share: identities, hashes, the index, messages, configuration."""

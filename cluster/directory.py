@@ -1,0 +1,28 @@
+"""What a gateway needs from the cluster around it. Ray supplies it; nothing here imports Ray."""
+
+from typing import Protocol
+
+from msgspec import Struct
+
+from cluster.messages import GroupInfo, GroupState
+
+
+class GroupListing(Struct, frozen=True):
+    id: str
+    state: GroupState
+    pid: int  # of the Serve replica
+    info: GroupInfo | None = None  # None until it has loaded
+
+
+class Directory(Protocol):
+    async def groups(self) -> list[GroupListing]:
+        """The live groups. Cheap enough to call every second. May raise while Ray's head is away."""
+
+    async def wake(self) -> None:
+        """Say that requests wait and no group is ready. Returns at once; repeat while they wait."""
+
+    async def hold(self, replicas: int | None) -> None:
+        """Hold the number of groups, or with None return it to the autoscaler."""
+
+    async def held(self) -> int | None:
+        """The number being held, if any."""

@@ -1,0 +1,64 @@
+"""Content hashes of token prefixes. The disk cache stores them, so they must never change.
+
+A span's hash is the first 16 bytes of SHA-256 over its parent's hash and its token ids, as
+little-endian 32-bit integers. The first span's parent is the root of the model and the tenant.
+"""
+
+import struct
+from collections.abc import Sequence
+from hashlib import sha256
+
+HASH_BYTES = 16
+TOKEN_BYTES = 4
+
+
+def pack_tokens(tokens: Sequence[int]) -> bytes:
+    return struct.pack(f"<{len(tokens)}I", *tokens)
+
+
+def root_hash(fingerprint: str, salt: str | None) -> bytes:
+    model = sha256(fingerprint.encode()).digest()
+    tenant = b"" if salt is None else b"\x01" + salt.encode(errors="surrogatepass")
+    return sha256(b"kvmesh root 1" + model + tenant).digest()[:HASH_BYTES]
+
+
+def span_hash(parent: bytes, packed: bytes) -> bytes:
+    return sha256(parent + packed).digest()[:HASH_BYTES]
+
+
+class PrefixHashes:
+    """A token sequence with the hash of each whole block, under one root."""
+
+    __slots__ = ("block_size", "blocks", "packed", "root")
+
+    def __init__(self, root: bytes, tokens: Sequence[int], block_size: int) -> None:
+        self.root = root
+        self.block_size = block_size
+        self.packed = bytearray()
+        self.blocks: list[bytes] = []
+        self.extend(tokens)
+
+    def __len__(self) -> int:
+        return len(self.packed) // TOKEN_BYTES
+
+    def extend(self, tokens: Sequence[int]) -> None:
+        packed, blocks = self.packed, self.blocks
+        packed += pack_tokens(tokens)
+        stride = self.block_size * TOKEN_BYTES
+        parent = blocks[-1] if blocks else self.root
+        for offset in range(len(blocks) * stride, len(packed) - stride + 1, stride):
+            parent = sha256(parent + packed[offset : offset + stride]).digest()[:HASH_BYTES]
+            blocks.append(parent)
+
+    def parent_of(self, block: int) -> bytes:
+        return self.blocks[block - 1] if block else self.root
+
+    def between(self, start: int, end: int) -> bytes:
+        return bytes(self.packed[start * TOKEN_BYTES : end * TOKEN_BYTES])
+
+    def ending_at(self, end: int) -> bytes:
+        """The hash of the span, whole or short, that ends at position `end` (at least 1)."""
+        block, short = divmod(end, self.block_size)
+        if not short:
+            return self.blocks[block - 1]
+        return span_hash(self.parent_of(block), self.between(end - short, end))

@@ -1,0 +1,87 @@
+"""The names of cached blocks, and of the ranks and tiers that hold them."""
+
+import secrets
+from enum import IntEnum, StrEnum
+from functools import total_ordering
+
+from msgspec import Struct
+
+
+class CacheRepresentation(StrEnum):
+    """What a block's bytes are. Blocks sort in the order of these members."""
+
+    KEY_VALUE = "key_value"
+    COMPRESSED_LATENT_ROTARY = "compressed_latent_rotary"
+    RECURRENT_STATE = "recurrent_state"
+
+
+_REPRESENTATION_ORDER = {member: place for place, member in enumerate(CacheRepresentation)}
+
+
+class Tier(IntEnum):
+    """Where a block rests, fastest first."""
+
+    DEVICE = 0
+    HOST = 1
+    DISK = 2
+
+
+@total_ordering
+class CacheRankIdentity(Struct, frozen=True):
+    """The rank whose shard a block is. Rank 0 of 1 and rank 0 of 2 hold different bytes."""
+
+    pipeline_rank: int | None = None
+    tensor_parallel_rank: int | None = None
+    expert_parallel_rank: int | None = None
+    tensor_parallel_size: int | None = None
+
+    def sort_key(self) -> tuple[int, ...]:
+        fields = (
+            self.pipeline_rank,
+            self.tensor_parallel_rank,
+            self.expert_parallel_rank,
+            self.tensor_parallel_size,
+        )
+        return tuple(-1 if field is None else field for field in fields)
+
+    def __lt__(self, other: object) -> bool:
+        if not isinstance(other, CacheRankIdentity):
+            return NotImplemented
+        return self.sort_key() < other.sort_key()
+
+
+@total_ordering
+class CacheBlockId(Struct, frozen=True):
+    """The stable identity of one sealed block: one layer's positions [start, end) on one rank.
+
+    `rank` is None for a block that is the same on every rank. Ids round-trip through
+    `msgspec.msgpack` and `msgspec.json`.
+    """
+
+    session_id: int
+    global_layer: int
+    representation: CacheRepresentation
+    start: int
+    end: int
+    rank: CacheRankIdentity | None = None
+
+    def __post_init__(self) -> None:
+        if not 0 <= self.session_id < 2**64:
+            raise ValueError(f"session_id must fit in 64 unsigned bits, not {self.session_id}")
+        if not 0 <= self.start < self.end:
+            raise ValueError(f"a block needs 0 <= start < end, not [{self.start}, {self.end})")
+
+    def sort_key(self) -> tuple[int, ...]:
+        representation = _REPRESENTATION_ORDER[self.representation]
+        rank = () if self.rank is None else self.rank.sort_key()
+        return (self.session_id, self.global_layer, representation, self.start, self.end, *rank)
+
+    def __lt__(self, other: object) -> bool:
+        if not isinstance(other, CacheBlockId):
+            return NotImplemented
+        return self.sort_key() < other.sort_key()
+
+
+def new_session_id() -> int:
+    """Random, so that processes and restarts need no coordination to stay distinct."""
+    return secrets.randbits(64)

@@ -1,0 +1,71 @@
+"""The one internal request that every HTTP dialect becomes, and what comes back for it."""
+
+from enum import StrEnum
+
+from msgspec import Struct
+
+
+class Grammar(Struct, frozen=True):
+    """A constraint on the output, already checked by `cluster.grammar.GrammarCompiler`."""
+
+    source: str  # llguidance's serialised form
+
+
+class SamplingParams(Struct, frozen=True, omit_defaults=True):
+    """How one request draws tokens. The gateway has validated these and filled in the defaults."""
+
+    max_tokens: int  # 0 only scores or caches the prompt
+    seed: int = 0  # unsigned, 64 bits
+    temperature: float = 1.0  # 0 is greedy
+    top_k: int = 0  # 0 is off
+    top_p: float = 1.0
+    min_p: float = 0.0
+    repetition_penalty: float = 1.0
+    presence_penalty: float = 0.0
+    frequency_penalty: float = 0.0
+    logit_bias: tuple[tuple[int, float], ...] = ()
+    min_tokens: int = 0  # until then no stop token is drawn
+    stop_token_ids: tuple[int, ...] = ()  # with the model's end tokens, unless it ignores them
+    logprobs: int | None = None  # how many alternatives beside each drawn token's own
+    prompt_logprobs: int | None = None  # the same for each prompt token but the first
+    grammar: Grammar | None = None
+
+
+class GenerateRequest(Struct, frozen=True, omit_defaults=True):
+    """One prompt. Its choices share the prompt's blocks, and differ in their random draws."""
+
+    request_id: str  # made by the gateway
+    prompt: list[int]
+    sampling: SamplingParams
+    n: int = 1
+    cache_salt: str | None = None
+    priority: int = 0  # lower runs sooner
+
+
+class Finish(StrEnum):
+    STOP = "stop"  # a stop token, which is the last of the tokens, or the end of a grammar
+    LENGTH = "length"
+    CANCELLED = "cancelled"
+    ERROR = "error"
+    MOVED = "moved"  # a retiring group gives the sequence back; the gateway continues it elsewhere
+
+
+class TokenScore(Struct, frozen=True, array_like=True):
+    """A token's log-probability under the raw logits, and the likeliest tokens, best first."""
+
+    logprob: float
+    top: tuple[tuple[int, float], ...] = ()
+
+
+class Delta(Struct, array_like=True, omit_defaults=True, gc=False):
+    """What one choice of a request gained. Lists continue where its previous delta ended."""
+
+    request_id: str
+    choice: int
+    tokens: list[int]
+    finish: Finish | None = None
+    scores: list[TokenScore] | None = None  # one for each of `tokens`
+    # These two come whole and once, in a choice's first delta.
+    cached_tokens: int | None = None
+    prompt_scores: list[TokenScore] | None = None  # for prompt[1:]; choice 0 only
+    error: str | None = None

@@ -1,0 +1,1 @@
+"""The gateway: HTTP dialects, tokenising, choosing a group, streaming and failover."""

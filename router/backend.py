@@ -1,0 +1,40 @@
+"""What the HTTP dialects need from the cluster: tokens for a request, wherever they come from."""
+
+from dataclasses import dataclass
+from typing import Protocol
+
+from cluster.request import Delta, GenerateRequest
+
+
+@dataclass(frozen=True)
+class ModelLimits:
+    vocab_size: int  # of the logits, which a tokenizer's may differ from
+    max_model_len: int  # prompt plus output
+
+
+class Generation(Protocol):
+    """A running request. Failover happens behind it: no token is lost or repeated."""
+
+    @property
+    def group(self) -> str:
+        """The id of the group that was chosen."""
+
+    async def next(self) -> list[Delta]:
+        """Wait for news and return all that has piled up; empty once every choice has ended.
+
+        A choice ends with `Finish.STOP`, `LENGTH` or `ERROR`, or silently when it is cancelled.
+        """
+
+    def cancel(self, choice: int) -> None:
+        """End one choice, as when it has written a stop string."""
+
+    def close(self) -> None:
+        """End whatever still runs. Must always be called; calling it twice is harmless."""
+
+
+class Backend(Protocol):
+    """Both methods wait while no group is ready, and raise `RequestError` with 429 or 503."""
+
+    async def limits(self) -> ModelLimits: ...
+
+    async def generate(self, request: GenerateRequest) -> Generation: ...

@@ -1,0 +1,1 @@
+"""A worker group: scheduler, block cache and tiers, ranks, models, sampling and kernels."""

@@ -1,0 +1,87 @@
+"""How the ranks of a group exchange tensors: NCCL on GPUs, gloo on CPUs."""
+
+import socket
+from datetime import timedelta
+from typing import Any, Protocol
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+
+class Collectives(Protocol):
+    """Every rank makes the same calls in the same order, and gets bit-identical results."""
+
+    rank: int
+    size: int
+
+    def all_reduce(self, tensor: Tensor) -> Tensor:
+        """Sum a contiguous tensor over the ranks, in place, and return it."""
+
+    def all_gather(self, tensor: Tensor) -> Tensor:
+        """[...] of one shape on every rank -> [size, ...]."""
+
+    def close(self) -> None: ...
+
+
+class SingleRank:
+    rank = 0
+    size = 1
+
+    def all_reduce(self, tensor: Tensor) -> Tensor:
+        return tensor
+
+    def all_gather(self, tensor: Tensor) -> Tensor:
+        return tensor.unsqueeze(0)
+
+    def close(self) -> None:
+        pass
+
+
+class TorchCollectives:
+    """A process group of its own, so that one process can hold several (tests use threads)."""
+
+    def __init__(
+        self, store: Any, rank: int, size: int, device: torch.device, host: str, timeout: float
+    ) -> None:
+        self.rank, self.size = rank, size
+        self._group: Any
+        if device.type == "cuda":
+            nccl = dist.ProcessGroupNCCL.Options()
+            nccl._timeout = timedelta(seconds=timeout)
+            self._group = dist.ProcessGroupNCCL(store, rank, size, nccl)
+        else:
+            # Left alone, gloo binds to whatever the host name resolves to.
+            gloo: Any = dist.ProcessGroupGloo._Options()
+            gloo._devices = [dist.ProcessGroupGloo.create_device(hostname=host)]
+            gloo._timeout = timedelta(seconds=timeout)
+            self._group = dist.ProcessGroupGloo(store, rank, size, gloo)  # type: ignore[arg-type]
+
+    def all_reduce(self, tensor: Tensor) -> Tensor:
+        self._group.allreduce([tensor]).wait()
+        return tensor
+
+    def all_gather(self, tensor: Tensor) -> Tensor:
+        gathered = tensor.new_empty((self.size, *tensor.shape))
+        self._group.allgather([list(gathered.unbind())], [tensor.contiguous()]).wait()
+        return gathered
+
+    def close(self) -> None:
+        self._group.shutdown()
+
+
+def open_store(host: str, timeout: float) -> dist.TCPStore:
+    """Rank 0's meeting point, on a free port of `host` alone; by default it takes every interface."""
+    listener = socket.create_server((host, 0))
+    return dist.TCPStore(
+        host,
+        listener.getsockname()[1],
+        is_master=True,
+        wait_for_workers=False,
+        timeout=timedelta(seconds=timeout),
+        master_listen_fd=listener.detach(),
+    )
+
+
+def join_store(host: str, port: int, timeout: float) -> dist.TCPStore:
+    return dist.TCPStore(host, port, is_master=False, timeout=timedelta(seconds=timeout))

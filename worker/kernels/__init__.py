@@ -1,0 +1,1 @@
+"""Kernel back ends behind one interface. `worker.kernels.select` picks one."""

@@ -1,0 +1,213 @@
+"""The one interface between models and the hardware. Three back ends implement it.
+
+Shapes: T tokens in the step, S sequences, H query heads, K KV heads, D head size, B block size, all
+of this rank. Activations have `Kernels.activation_dtype`; their last dimension is contiguous, but
+rows may be strided (a slice of a fused projection). Weights and caches have `Kernels.dtype`; norm
+weights, biases, rope tables and recurrent states are float32.
+"""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, Literal, Protocol
+
+import torch
+from torch import Tensor
+
+from worker.collectives import Collectives
+
+Activation = Literal["silu", "gelu_tanh"]
+Packed = Any  # weights in a back end's own layout; only that back end looks inside
+
+
+@dataclass(frozen=True)
+class Batch:
+    """One step's tokens. Tensors are int32, on the device. Single-token sequences come first.
+
+    Slot 0 of every lane is scratch and is never given to a sequence. The last row of every table is
+    all zeros, so a back end can pad a batch with sequences of one token that use that row.
+    Other table entries outside a sequence's window or past its end are stale: never read them.
+    Positions of a block past a sequence's end may hold anything, NaN included.
+    """
+
+    token_ids: Tensor  # [T]
+    positions: Tensor  # [T]
+    token_rows: Tensor  # [T] the row of the tables that each token's sequence uses
+    query_starts: Tensor  # [S + 1] sequence s has tokens query_starts[s] : query_starts[s + 1]
+    context_lens: Tensor  # [S] its length once these tokens are in
+    rows: Tensor  # [S]
+    # For each lane: [rows, blocks] slots, or [rows, 1] for a state lane. Updated in place, so
+    # their addresses never change.
+    tables: tuple[Tensor, ...]
+    decodes: int  # how many leading sequences have exactly one token
+    max_query_len: int
+    max_context_len: int
+
+
+class SlotStore(Protocol):
+    """One lane's memory on one rank. Its pages are touched only as slots are used.
+
+    The portable form of n slots is a list of contiguous tensors [n, heads, layers, ...], the same
+    for every back end, so that blocks travel by head. A lane that every rank holds whole has 1 head.
+    - keys and values: two tensors [n, K, layers, B, D]
+    - latent: one tensor [n, 1, layers, B, latent + rotary]
+    - recurrent: [n, key heads, layers, ...] for the convolution and for the state
+    `read` and `write` may run on another thread during a step, on slots which that step leaves alone.
+    """
+
+    def read(self, slots: Tensor) -> list[Tensor]:
+        """Copy int64 `slots` out in the portable form, on the device."""
+
+    def write(self, slots: Tensor, parts: list[Tensor]) -> None: ...
+
+    def copy(self, sources: Tensor, targets: Tensor) -> None:
+        """No slot is both a source and a target."""
+
+
+@dataclass(frozen=True)
+class AttentionOp:
+    """What is constant about one attention layer."""
+
+    lane: int
+    layer: int  # its place among the lane's layers
+    heads: int
+    kv_heads: int  # divides `heads`
+    head_dim: int
+    scale: float
+    # [positions, R]: cosines then sines. Dimension i < R/2 of a head turns with i + R/2; those from
+    # R on are left alone.
+    rope: Tensor
+    window: int = 0  # as in `Lane`
+    q_norm: Tensor | None = None  # [D] RMS norm of each head, before the rope
+    k_norm: Tensor | None = None
+    eps: float = 1e-6
+
+
+@dataclass(frozen=True)
+class LatentOp:
+    """One MLA layer, with the key and value expansions folded into the queries and the output."""
+
+    lane: int
+    layer: int
+    heads: int
+    latent_dim: int  # L
+    scale: float
+    rope: Tensor  # [positions, R], for the R dimensions that follow the latent
+
+
+@dataclass(frozen=True)
+class DeltaOp:
+    """One gated DeltaNet layer. Value head v uses key head v // (value_heads // key_heads)."""
+
+    lane: int
+    layer: int
+    key_heads: int
+    value_heads: int
+    key_dim: int
+    value_dim: int
+    conv: Tensor  # [C, width] float32; C = all queries, then all keys, then all values
+    a_log: Tensor  # [value_heads] float32
+    dt_bias: Tensor  # [value_heads] float32
+
+
+Forward = Callable[[Batch], Tensor]
+
+
+class Kernels(Protocol):
+    """A result stays valid until the next step begins. Inputs are unchanged unless it says so."""
+
+    device: torch.device
+    dtype: torch.dtype
+    activation_dtype: torch.dtype
+    description: str  # the path in words, for the start-up output
+
+    def pack(self, weight: Tensor, bias: Tensor | None = None) -> Packed:
+        """Take a [out, in] matrix of any size from the CPU."""
+
+    def linear(self, x: Tensor, weight: Packed) -> Tensor:
+        """[T, in] -> [T, out]."""
+
+    def embed(self, ids: Tensor, weight: Packed, first: int) -> Tensor:
+        """Rows `ids - first` of a matrix from `pack`, and zeros for ids that it does not hold."""
+
+    def pack_gated(self, gate: Tensor, up: Tensor, bias: Tensor | None = None) -> Packed:
+        """Two [inner, in] matrices; `bias` is [2 * inner], the gate's first."""
+
+    def gated_linear(self, x: Tensor, weight: Packed, activation: Activation) -> Tensor:
+        """[T, in] -> activation(gate(x)) * up(x), [T, inner]."""
+
+    def rms_norm(
+        self, x: Tensor, weight: Tensor, eps: float, residual: Tensor | None = None
+    ) -> Tensor:
+        """The norm of each row of [T, n]. With `residual`: add x to it in place, and norm that."""
+
+    def kv_store(self, layers: int, slots: int, heads: int, block: int, dim: int) -> SlotStore: ...
+
+    def attention(self, qkv: Tensor, op: AttentionOp, store: SlotStore, batch: Batch) -> Tensor:
+        """Norm and rotate queries and keys, store keys and values, and attend causally.
+
+        [T, (H + 2K) * D], which may be overwritten -> [T, H * D].
+        """
+
+    def latent_store(self, layers: int, slots: int, block: int, dim: int) -> SlotStore: ...
+
+    def latent_attention(
+        self, queries: Tensor, latent: Tensor, op: LatentOp, store: SlotStore, batch: Batch
+    ) -> Tensor:
+        """Rotate the last R dimensions of both, store `latent`, and attend to it as one shared head
+        whose key is the whole row and whose value is the first L dimensions.
+
+        [T, H * (L + R)] and [T, L + R], which may be overwritten -> [T, H * L].
+        """
+
+    def pack_heads(self, weight: Tensor) -> Packed:
+        """[H, out, in]: a matrix for each head."""
+
+    def head_linear(self, x: Tensor, weight: Packed) -> Tensor:
+        """[T, H * in] -> [T, H * out]."""
+
+    def pack_experts(self, gate: Tensor, up: Tensor, down: Tensor) -> Packed:
+        """[E, inner, hidden] twice, and [E, hidden, inner]."""
+
+    def experts(
+        self, x: Tensor, weight: Packed, chosen: Tensor, shares: Tensor, activation: Activation
+    ) -> Tensor:
+        """Each token's sum over its experts: [T, hidden], int32 [T, k], float32 [T, k] -> [T, hidden]."""
+
+    def gated_delta(
+        self, qkv: Tensor, a: Tensor, b: Tensor, op: DeltaOp, store: "RecurrentStore", batch: Batch
+    ) -> Tensor:
+        """The causal convolution with SiLU, then the gated delta rule; both states move on in place.
+
+        Queries and keys are L2-normalised (x * rsqrt(sum(x²) + 1e-6)), and queries scaled by
+        key_dim ** -0.5. The decay is exp(-exp(a_log) * softplus(a + dt_bias)), and beta is
+        sigmoid(b). A sequence whose first position is 0 starts from zeros, whatever its slot holds.
+        [T, C], [T, value_heads] twice -> [T, value_heads * value_dim].
+        """
+
+    def collectives(self, base: Collectives, same_host: bool) -> Collectives:
+        """The fastest way for these ranks to reduce; `base` if there is none better. Collective."""
+
+    def accelerate(self, forward: Forward, tables: tuple[Tensor, ...], max_seqs: int) -> Forward:
+        """`forward`, but replaying decode-only steps from a recording if the back end can.
+
+        Collective. It may run `forward` on padding, at once or later.
+        """
+
+
+@dataclass(frozen=True)
+class RecurrentStore:
+    """The state lane, laid out alike for every back end. G = value_heads // key_heads."""
+
+    # [slots, key_heads, layers, 2 * key_dim + G * value_dim, width - 1]: the last inputs, oldest
+    # first, of the channels of one key head: its query, its key, then its G values.
+    conv: Tensor
+    state: Tensor  # [slots, key_heads, layers, G, key_dim, value_dim]
+
+    def read(self, slots: Tensor) -> list[Tensor]:
+        return [self.conv[slots], self.state[slots]]
+
+    def write(self, slots: Tensor, parts: list[Tensor]) -> None:
+        self.conv[slots], self.state[slots] = parts
+
+    def copy(self, sources: Tensor, targets: Tensor) -> None:
+        self.write(targets, self.read(sources))

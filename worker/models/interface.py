@@ -1,0 +1,26 @@
+"""What the engine needs from a model."""
+
+from collections.abc import Sequence
+from typing import Protocol
+
+from torch import Tensor
+
+from cluster.layout import Lane
+from worker.kernels.interface import Batch, SlotStore
+
+
+class Model(Protocol):
+    """One rank's shard of a decoder."""
+
+    lanes: tuple[Lane, ...]  # paged before state lanes, and full before windowed ones
+    hidden_size: int
+    vocab_size: int
+    vocab_range: range  # this rank's columns of the logits: `split(vocab_size, rank, size)`
+
+    def new_store(self, lane: int, slots: int, block_size: int) -> SlotStore: ...
+
+    def forward(self, batch: Batch, stores: Sequence[SlotStore]) -> Tensor:
+        """[T, hidden] after the final norm, the same on every rank. Collective."""
+
+    def logits(self, hidden: Tensor) -> Tensor:
+        """[n, hidden] -> [n, len(vocab_range)], in the activation type."""
