@@ -109,6 +109,24 @@ class DeltaOp:
     dt_bias: Tensor  # [value_heads] float32
 
 
+@dataclass(frozen=True)
+class RouteOp:
+    """How one layer chooses among its experts.
+
+    An expert ranks by its score plus `bias`. With groups (equal runs of experts), a group ranks by
+    the sum of its best `group_top` experts, and only the `kept_groups` best groups take part.
+    """
+
+    top_k: int
+    scoring: Literal["softmax", "sigmoid"] = "softmax"
+    normalize: bool = False  # divide the chosen scores by their sum
+    scale: float = 1.0  # then multiply them by this
+    bias: Tensor | None = None  # [E] float32; it sways the choice, but not the shares
+    groups: int = 1
+    kept_groups: int = 1
+    group_top: int = 1
+
+
 Forward = Callable[[Batch], Tensor]
 
 
@@ -140,6 +158,15 @@ class Kernels(Protocol):
     ) -> Tensor:
         """The norm of each row of [T, n]. With `residual`: add x to it in place, and norm that."""
 
+    def add(self, x: Tensor, y: Tensor) -> Tensor:
+        """[T, n] twice -> their sum."""
+
+    def gate(self, x: Tensor, gate: Tensor, function: Literal["sigmoid", "silu"]) -> Tensor:
+        """[T, n], and [T, n] or [T, 1] -> x * function(gate)."""
+
+    def concat(self, x: Tensor, y: Tensor, heads: int) -> Tensor:
+        """[T, heads * n] and [T, heads * m], joined head by head -> [T, heads * (n + m)]."""
+
     def kv_store(self, layers: int, slots: int, heads: int, block: int, dim: int) -> SlotStore: ...
 
     def attention(self, qkv: Tensor, op: AttentionOp, store: SlotStore, batch: Batch) -> Tensor:
@@ -164,6 +191,9 @@ class Kernels(Protocol):
 
     def head_linear(self, x: Tensor, weight: Packed) -> Tensor:
         """[T, H * in] -> [T, H * out]."""
+
+    def route(self, logits: Tensor, op: RouteOp) -> tuple[Tensor, Tensor]:
+        """[T, E] -> each token's experts, int32 [T, k] in any order, and their float32 shares."""
 
     def pack_experts(self, gate: Tensor, up: Tensor, down: Tensor) -> Packed:
         """[E, inner, hidden] twice, and [E, hidden, inner]."""

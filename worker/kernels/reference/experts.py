@@ -1,0 +1,48 @@
+"""Routed experts: choose them, then run one product for each expert over all of its tokens."""
+
+from typing import NamedTuple
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from worker.kernels.interface import Activation, RouteOp
+from worker.kernels.reference.pointwise import gated
+
+
+class Experts(NamedTuple):
+    gate_up: Tensor  # [E, 2 * inner, hidden]
+    down: Tensor  # [E, hidden, inner]
+
+
+def route(logits: Tensor, op: RouteOp) -> tuple[Tensor, Tensor]:
+    """It never waits for the device, so it can be part of a CUDA graph."""
+    scores = logits.float().softmax(-1) if op.scoring == "softmax" else logits.float().sigmoid()
+    merit = scores if op.bias is None else scores + op.bias
+    if op.kept_groups < op.groups:
+        grouped = merit.unflatten(1, (op.groups, -1))
+        group_merit = grouped.topk(op.group_top).values.sum(-1)
+        dropped = torch.ones_like(group_merit, dtype=torch.bool)
+        dropped.scatter_(1, group_merit.topk(op.kept_groups).indices, False)
+        merit = grouped.masked_fill(dropped[..., None], -torch.inf).flatten(1)
+    chosen = merit.topk(op.top_k).indices
+    shares = scores.gather(1, chosen)
+    if op.normalize:
+        shares = shares / (shares.sum(-1, keepdim=True) + 1e-20)
+    return chosen.int(), shares * op.scale
+
+
+def mix(
+    x: Tensor, weight: Experts, chosen: Tensor, shares: Tensor, activation: Activation
+) -> Tensor:
+    picks, order = chosen.flatten().sort(stable=True)
+    used, counts = picks.unique_consecutive(return_counts=True)
+    inputs = x[order // chosen.shape[1]].to(weight.down.dtype).split(counts.tolist())
+    outputs = torch.cat(
+        [
+            F.linear(gated(F.linear(rows, weight.gate_up[expert]), activation), weight.down[expert])
+            for expert, rows in zip(used.tolist(), inputs, strict=True)
+        ]
+    )
+    by_token = outputs[order.argsort()].unflatten(0, chosen.shape)  # [T, k, hidden]
+    return (by_token * shares[..., None]).sum(1).to(x.dtype)

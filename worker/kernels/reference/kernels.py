@@ -1,0 +1,118 @@
+"""The kernel interface in plain torch. A tuned back end subclasses it and overrides what it tunes."""
+
+from typing import Literal, NamedTuple
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from worker.collectives import Collectives
+from worker.kernels.interface import (
+    Activation,
+    AttentionOp,
+    Batch,
+    DeltaOp,
+    Forward,
+    LatentOp,
+    Packed,
+    RecurrentStore,
+    RouteOp,
+    SlotStore,
+)
+from worker.kernels.reference import attention, delta, experts
+from worker.kernels.reference.pointwise import gated, normalize
+
+
+class Matrix(NamedTuple):
+    weight: Tensor  # [out, in]
+    bias: Tensor | None
+
+
+class TorchKernels:
+    """See `Kernels` for what each method does."""
+
+    def __init__(self, device: torch.device, dtype: torch.dtype) -> None:
+        self.device = device
+        self.dtype = dtype
+        self.activation_dtype = dtype
+        self.description = "plain torch"
+
+    def _own(self, weight: Tensor) -> Tensor:
+        """A copy, since a view would keep all of the caller's larger tensor alive."""
+        return weight.to(self.device, self.dtype, copy=True, memory_format=torch.contiguous_format)
+
+    def pack(self, weight: Tensor, bias: Tensor | None = None) -> Packed:
+        return Matrix(self._own(weight), None if bias is None else self._own(bias))
+
+    def linear(self, x: Tensor, weight: Packed) -> Tensor:
+        return F.linear(x, weight.weight, weight.bias)
+
+    def embed(self, ids: Tensor, weight: Packed, first: int) -> Tensor:
+        rows = ids - first
+        held = rows.clamp(0, len(weight.weight) - 1)
+        return torch.where((rows == held)[:, None], weight.weight[held], 0)
+
+    def pack_gated(self, gate: Tensor, up: Tensor, bias: Tensor | None = None) -> Packed:
+        return self.pack(torch.cat([gate, up]), bias)
+
+    def gated_linear(self, x: Tensor, weight: Packed, activation: Activation) -> Tensor:
+        return gated(self.linear(x, weight), activation)
+
+    def rms_norm(
+        self, x: Tensor, weight: Tensor, eps: float, residual: Tensor | None = None
+    ) -> Tensor:
+        return normalize(x if residual is None else residual.add_(x), weight, eps)
+
+    def add(self, x: Tensor, y: Tensor) -> Tensor:
+        return x + y
+
+    def gate(self, x: Tensor, gate: Tensor, function: Literal["sigmoid", "silu"]) -> Tensor:
+        return x * (gate.sigmoid() if function == "sigmoid" else F.silu(gate))
+
+    def concat(self, x: Tensor, y: Tensor, heads: int) -> Tensor:
+        return torch.cat([x.unflatten(1, (heads, -1)), y.unflatten(1, (heads, -1))], 2).flatten(1)
+
+    def kv_store(self, layers: int, slots: int, heads: int, block: int, dim: int) -> SlotStore:
+        return attention.PagedStore(2, (layers, slots, block, heads, dim), self.device, self.dtype)
+
+    def attention(self, qkv: Tensor, op: AttentionOp, store: SlotStore, batch: Batch) -> Tensor:
+        assert isinstance(store, attention.PagedStore)
+        return attention.paged_attention(qkv, op, store, batch)
+
+    def latent_store(self, layers: int, slots: int, block: int, dim: int) -> SlotStore:
+        return attention.PagedStore(1, (layers, slots, block, 1, dim), self.device, self.dtype)
+
+    def latent_attention(
+        self, queries: Tensor, latent: Tensor, op: LatentOp, store: SlotStore, batch: Batch
+    ) -> Tensor:
+        assert isinstance(store, attention.PagedStore)
+        return attention.latent_attention(queries, latent, op, store, batch)
+
+    def pack_heads(self, weight: Tensor) -> Packed:
+        return self._own(weight)
+
+    def head_linear(self, x: Tensor, weight: Packed) -> Tensor:
+        by_head = x.unflatten(1, (len(weight), -1)).transpose(0, 1).to(self.dtype)
+        return (by_head @ weight.mT).transpose(0, 1).flatten(1).contiguous().to(x.dtype)
+
+    def route(self, logits: Tensor, op: RouteOp) -> tuple[Tensor, Tensor]:
+        return experts.route(logits, op)
+
+    def pack_experts(self, gate: Tensor, up: Tensor, down: Tensor) -> Packed:
+        return experts.Experts(self._own(torch.cat([gate, up], 1)), self._own(down))
+
+    def experts(
+        self, x: Tensor, weight: Packed, chosen: Tensor, shares: Tensor, activation: Activation
+    ) -> Tensor:
+        return experts.mix(x, weight, chosen, shares, activation)
+
+    def gated_delta(
+        self, qkv: Tensor, a: Tensor, b: Tensor, op: DeltaOp, store: RecurrentStore, batch: Batch
+    ) -> Tensor:
+        return delta.gated_delta(qkv, a, b, op, store, batch)
+
+    def collectives(self, base: Collectives, same_host: bool) -> Collectives:
+        return base
+
+    def accelerate(self, forward: Forward, tables: tuple[Tensor, ...], max_seqs: int) -> Forward:
+        return forward
