@@ -1,61 +1,226 @@
-"""The one configuration model, filled by flags, the config file and `kvmesh.build_app` alike."""
+"""The one configuration model, filled by flags, the config file and `kvmesh.build_app` alike.
 
-from typing import Literal
+A field's description is also its `--help` text.
+"""
 
-from pydantic import BaseModel, ConfigDict, Field, SecretStr
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import (
+    BaseModel,
+    BeforeValidator,
+    ConfigDict,
+    Field,
+    SecretStr,
+    field_validator,
+    model_validator,
+)
+
+from cluster.sizes import parse_size
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+BLOCK_SIZES = (16, 32, 64, 128, 256)
+
+# Serve needs some upper bound, even where the user gave none.
+_MOST_GROUPS = 1024
+_DTYPE_ALIASES = {
+    "bf16": "bfloat16",
+    "fp16": "float16",
+    "f16": "float16",
+    "half": "float16",
+    "fp32": "float32",
+    "f32": "float32",
+    "float": "float32",
+}
 
 RoutingPolicyName = Literal[
     "kvmesh", "round-robin", "least-loaded", "prefix-threshold", "overlap-cost", "lmetric"
 ]
+Size = Annotated[int, BeforeValidator(lambda v: parse_size(v) if isinstance(v, str) else v)]
 
 
 class ServeConfig(BaseModel):
     """Everything that `kvmesh serve` can be told."""
 
-    model_config = ConfigDict(extra="forbid", frozen=True)
+    model_config = ConfigDict(
+        extra="forbid",
+        frozen=True,
+        allow_inf_nan=False,
+        hide_input_in_errors=True,
+        use_attribute_docstrings=True,
+    )
 
-    host: str = "127.0.0.1"
-    port: int = Field(8000, ge=1, le=65535)
-    address: str | None = None
+    host: str = Field(default="127.0.0.1", min_length=1)
+    """The address to listen on; 0.0.0.0 is every interface."""
+    port: int = Field(default=8000, ge=1, le=65535)
+    """The HTTP port."""
+    address: str | None = Field(default=None, min_length=1)
+    """An existing Ray cluster to join, as HOST:PORT or auto. Unset: a private local one."""
 
-    model: str = DEFAULT_MODEL
+    model: str = Field(default=DEFAULT_MODEL, min_length=1)
+    """A name on the Hugging Face hub, or a folder."""
     dtype: Literal["auto", "bfloat16", "float16", "float32"] = "auto"
+    """The type of the weights and the KV cache; bf16, fp16 and fp32 work too."""
     device: Literal["auto", "cpu", "cuda"] = "auto"
+    """Where ranks run; auto is cuda if the cluster has GPUs or can add them."""
     kernels: Literal["auto", "torch"] = "auto"
-    max_model_len: int | None = Field(None, ge=2)
+    """The tuned kernels for the device, or the plain torch reference."""
+    max_model_len: int | None = Field(default=None, ge=2)
+    """The most tokens of prompt plus output. Unset: the model's limit, or what the pool holds."""
     revision: str | None = None
+    """A branch, tag or commit on the hub."""
     download_dir: str | None = None
+    """Where each node keeps downloaded models. Unset: the Hugging Face cache."""
     served_model_name: str | None = None
+    """The name that clients use. Unset: the model as given."""
     chat_template: str | None = None
+    """A Jinja file, or the template itself, to use in place of the model's."""
     load_format: Literal["auto", "dummy"] = "auto"
+    """With dummy the weights are random and none are downloaded, for benchmarks."""
 
-    tensor_parallel_size: int = Field(1, ge=1)
-    replicas: int | None = Field(None, ge=0)
-    min_replicas: int | None = Field(None, ge=0)
-    max_replicas: int | None = Field(None, ge=1)
-    downscale_delay: float = Field(300.0, ge=0)
-    gateways: int = Field(1, ge=1)
-    max_num_seqs: int = Field(256, ge=1)
-    max_num_batched_tokens: int | None = Field(None, ge=1)
-    max_waiting: int = Field(512, ge=0)
-    gpus_per_rank: float = Field(1.0, gt=0, le=1)
-    drain_timeout: float = Field(30.0, ge=0)
-    health_timeout: float = Field(30.0, gt=0)
+    tensor_parallel_size: int = Field(default=1, ge=1)
+    """Ranks in each group."""
+    replicas: int | None = Field(default=None, ge=0, le=_MOST_GROUPS)
+    """Hold this many groups from the start, as POST /admin/scale does."""
+    min_replicas: int | None = Field(default=None, ge=0, le=_MOST_GROUPS)
+    """The fewest groups; at 0 a request waits for one to start. Unset: 1."""
+    max_replicas: int | None = Field(default=None, ge=1, le=_MOST_GROUPS)
+    """The most groups. Unset: as many as at the start."""
+    upscale_delay: float = Field(default=5.0, ge=0)
+    """Seconds that load must stay high before a group is added."""
+    downscale_delay: float = Field(default=300.0, ge=0)
+    """Seconds that load must stay low before a group is retired."""
+    gateways: int = Field(default=1, ge=1)
+    """Gateway processes, which handle HTTP, tokenising and routing."""
+    max_num_seqs: int = Field(default=256, ge=1)
+    """The most sequences that a group runs at once."""
+    max_num_batched_tokens: int | None = Field(default=None, ge=1)
+    """The token budget of one step. Unset: chosen for the device."""
+    max_waiting: int = Field(default=512, ge=0)
+    """Requests that may wait for each group; any more get 429."""
+    gpus_per_rank: float = Field(default=1.0, ge=0.01, le=1)
+    """The share of a GPU that each rank takes."""
+    cpus_per_rank: int | None = Field(default=None, ge=1)
+    """Cores reserved for each rank. Unset: the ranks on a node divide its cores."""
+    drain_timeout: float = Field(default=30.0, ge=0)
+    """Seconds that a retiring group has to finish its streams and hand over its cache."""
+    health_timeout: float = Field(default=30.0, gt=0)
+    """Seconds that a rank may be unresponsive before its group is replaced."""
 
-    block_size: Literal[16, 32, 64, 128, 256] = 64
-    gpu_memory_utilization: float = Field(0.9, gt=0, le=1)
-    kv_cache_tokens: int | None = Field(None, ge=16)
-    host_cache: int | None = Field(None, ge=0)  # bytes for each group
+    block_size: int = 64
+    """Tokens in a KV block: 16, 32, 64, 128 or 256."""
+    gpu_memory_utilization: float = Field(default=0.9, gt=0, le=1)
+    """The part of a rank's GPU memory that weights, activations and KV may fill."""
+    kv_cache_tokens: int | None = Field(default=None, ge=16)
+    """Tokens in a group's device pool. Unset: derived from free memory."""
+    host_cache: Size | None = Field(default=None, ge=0)
+    """Host memory for each group's evicted blocks, such as 8GB; 0 turns it off."""
     disk_cache: str | None = None
-    disk_cache_size: int = Field(20 * 2**30, ge=0)  # bytes for the whole folder
+    """A folder for blocks that outlive groups and restarts. Unset: none."""
+    disk_cache_size: Size = Field(default=20 * 2**30, ge=0)
+    """The most that the disk cache folder may hold."""
     routing_policy: RoutingPolicyName = "kvmesh"
+    """How a request's group is chosen."""
 
     api_key: SecretStr | None = None
+    """The key that clients must send. Also read from KVMESH_API_KEY."""
     admin_key: SecretStr | None = None
+    """The key for /admin. Also read from KVMESH_ADMIN_KEY. Unset: the API key."""
+
+    log_level: Literal["debug", "info", "warning", "error"] = "info"
+    """The least severe log lines to write."""
+    log_format: Literal["text", "json"] = "text"
+    """Plain lines, or one JSON object a line."""
 
     @property
     def model_name(self) -> str:
         """The name that clients use."""
         return self.served_model_name or self.model
+
+    @property
+    def effective_admin_key(self) -> SecretStr | None:
+        return self.admin_key or self.api_key
+
+    @property
+    def replica_bounds(self) -> tuple[int, int]:
+        """The range in which the autoscaler keeps the number of groups."""
+        least = 1 if self.min_replicas is None else self.min_replicas
+        return least, self.max_replicas or max(least, self.replicas or 1)
+
+    @property
+    def initial_groups(self) -> int:
+        """Unless held at zero, one group always starts, so that a bad model is found at once."""
+        return max(self.replica_bounds[0], 1) if self.replicas is None else self.replicas
+
+    @property
+    def max_groups(self) -> int:
+        """The largest count that can be held."""
+        return self.max_replicas or _MOST_GROUPS
+
+    def check_hold(self, replicas: int) -> None:
+        """Raises ValueError if that many groups cannot be held."""
+        if replicas < (self.min_replicas or 0):
+            raise ValueError(f"replicas is {replicas}, below min_replicas {self.min_replicas or 0}")
+        if replicas > self.max_groups:
+            raise ValueError(f"replicas is {replicas}, above max_replicas {self.max_groups}")
+
+    @field_validator("*", mode="before")
+    @classmethod
+    def _no_booleans(cls, value: Any) -> Any:
+        # YAML reads `on` and `no` as booleans, which would otherwise pass for 1 and 0.
+        if isinstance(value, bool):
+            raise ValueError("is not a yes-or-no setting")
+        return value
+
+    @field_validator(
+        "dtype",
+        "device",
+        "kernels",
+        "load_format",
+        "routing_policy",
+        "log_level",
+        "log_format",
+        mode="before",
+    )
+    @classmethod
+    def _usual_spelling(cls, value: Any) -> Any:
+        if not isinstance(value, str):
+            return value
+        name = value.strip().lower().removeprefix("torch.").replace("_", "-")
+        return _DTYPE_ALIASES.get(name, name)
+
+    @field_validator("block_size")
+    @classmethod
+    def _known_block_size(cls, value: int) -> int:
+        if value not in BLOCK_SIZES:
+            raise ValueError(f"must be one of {', '.join(map(str, BLOCK_SIZES))}, not {value}")
+        return value
+
+    @field_validator("api_key", "admin_key")
+    @classmethod
+    def _sendable_key(cls, value: SecretStr | None) -> SecretStr | None:
+        if value is None:
+            return None
+        # A key read from a file or a Kubernetes secret often ends in a newline.
+        key = value.get_secret_value().strip()
+        if not key:
+            raise ValueError("is empty; leave it unset to serve without a key")
+        if not (key.isascii() and key.isprintable()):
+            raise ValueError("must be printable ASCII, since it travels in an HTTP header")
+        return SecretStr(key)
+
+    @model_validator(mode="after")
+    def _consistent(self) -> Self:
+        if (self.min_replicas or 0) > self.max_groups:
+            raise ValueError(
+                f"min_replicas {self.min_replicas} is above max_replicas {self.max_replicas}"
+            )
+        if self.replicas is not None:
+            self.check_hold(self.replicas)
+        if self.kv_cache_tokens is not None:
+            for name in ("block_size", "max_model_len"):
+                if (getattr(self, name) or 0) > self.kv_cache_tokens:
+                    raise ValueError(
+                        f"{name} {getattr(self, name)} does not fit in "
+                        f"kv_cache_tokens {self.kv_cache_tokens}"
+                    )
+        return self
