@@ -1,7 +1,8 @@
 """What the engine needs from sampling. Nothing here imports torch, so the scheduler can use it."""
 
+from collections import Counter
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from enum import IntEnum
 from typing import TYPE_CHECKING, Protocol
 
@@ -48,8 +49,18 @@ class Drawn:
     error: str | None = None  # NaN logits, or a grammar that failed; `token` then means nothing
 
 
+@dataclass
+class PolicyCounts:
+    """Rows drawn so far, by the policy that decided them."""
+
+    draws: Counter[LogitsReturnPolicy] = field(default_factory=Counter)
+    fallbacks: int = 0  # of the draws from full logits, those that tried top candidates first
+
+
 class BatchSampler(Protocol):
     """Draws for a whole step. `draw` and `score` are collective, and equal on every rank."""
+
+    counts: PolicyCounts
 
     def new_sampler(
         self, params: SamplingParams, choice: int, prompt: Sequence[int], output: Sequence[int]
@@ -62,10 +73,13 @@ class BatchSampler(Protocol):
         """Called before the forward pass with the samplers of the coming `draw`, to start on masks."""
 
     def draw(self, logits: "Tensor", samplers: Sequence[Sampler]) -> list[Drawn]:
-        """One token for each row of this rank's [n, vocabulary shard], which may be overwritten.
+        """One token for each row of this rank's [n, shard], which may be overwritten.
 
         Each sampler moves on past its token.
         """
 
     def score(self, logits: "Tensor", targets: Sequence[int], top: int) -> list[TokenScore]:
         """The score of `targets[i]` under row i, with `top` alternatives. NaN rows score NaN."""
+
+    def close(self) -> None:
+        """Stop the threads that work on grammars."""

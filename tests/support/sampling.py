@@ -1,0 +1,46 @@
+"""Samplers over sharded logits, with no model. Each rank is a thread; gloo joins them."""
+
+from concurrent.futures import ThreadPoolExecutor
+
+import torch
+import torch.distributed as dist
+
+from cluster.layout import split
+from worker.collectives import SingleRank, TorchCollectives
+from worker.sampling.batch import ShardedSampler
+from worker.sampling.scan_cpu import CpuScan
+from worker.sampling.shard import Shard
+
+CPU = torch.device("cpu")
+
+
+def on_ranks(size, vocab_size, folder, work, scan=CpuScan):
+    """Run `work(batch_sampler, columns)` on every rank, check that they agree, and return that."""
+    store = dist.HashStore()
+
+    def run(rank):
+        collectives = (
+            TorchCollectives(store, rank, size, CPU, "127.0.0.1", 60) if size > 1 else SingleRank()
+        )
+        ids = split(vocab_size, rank, size)
+        batch = ShardedSampler(folder, scan(Shard(vocab_size, ids, CPU)), collectives)
+        try:
+            return work(batch, slice(ids.start, ids.stop))
+        finally:
+            batch.close()
+
+    with ThreadPoolExecutor(size) as pool:
+        results = list(pool.map(run, range(size)))
+    assert len({repr(result) for result in results}) == 1  # repr, since NaN equals nothing
+    return results[0]
+
+
+def draw_once(logits, params, folder, size=1, scan=CpuScan, prompt=(0,), output=()):
+    """Row i of `logits` drawn under `params[i]`: the `Drawn`s and the policy counts."""
+
+    def work(batch, columns):
+        samplers = [batch.new_sampler(each, 0, prompt, output) for each in params]
+        batch.prepare(samplers)
+        return batch.draw(logits[:, columns].clone(), samplers), batch.counts
+
+    return on_ranks(size, logits.shape[1], folder, work, scan)

@@ -1,0 +1,1 @@
+"""Drawing tokens from logits that are sharded over the ranks. Start at `batch.py`."""

@@ -1,0 +1,126 @@
+"""Picks each row's token from edited logits, exchanging no more than its sampler needs."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from worker.sampling.exchange import TIE_MARGIN, Candidates, Exchange
+from worker.sampling.interface import LogitsReturnPolicy
+from worker.sampling.noise import gumbel
+from worker.sampling.sampler import FILTERS, SequenceSampler
+from worker.sampling.stages.base import Ranking
+from worker.sampling.stages.filters import TopP
+
+CANDIDATES = 256  # for top_p and min_p, where no top_k says how many can matter
+_FULL_LOGITS_AT_ONCE = 2**22  # bounds the memory of sorting whole rows
+
+
+@dataclass(slots=True)
+class Pick:
+    token: int
+    peak: float  # not finite if the row held a NaN or an infinity, or allowed no token
+    fell_back: bool = False  # its top candidates could not decide
+
+
+def choose(exchange: Exchange, logits: Tensor, samplers: Sequence[SequenceSampler]) -> list[Pick]:
+    greedy, plain, top, full = [], [], [], []
+    for row, sampler in enumerate(samplers):
+        if not sampler.filters:
+            (plain if sampler.temperature else greedy).append(row)
+        else:
+            (full if sampler.policy is LogitsReturnPolicy.FULL_LOGITS else top).append(row)
+
+    # Queue the work of both cheap policies before reading either: a GPU is then waited for once.
+    winners = _winners(exchange, logits, samplers, greedy, plain) if greedy or plain else None
+    filtered = _filtered(exchange, logits, samplers, top, whole=False) if top else None
+
+    picks: dict[int, Pick] = {}
+    if winners is not None:
+        picks.update(zip(greedy + plain, _best_of_ranks(winners), strict=True))
+    if filtered is not None:
+        for row, (token, peak, undecided) in zip(top, filtered.tolist(), strict=True):
+            if undecided:
+                full.append(row)
+            else:
+                picks[row] = Pick(int(token), peak)
+    full.sort()
+    step = max(1, _FULL_LOGITS_AT_ONCE // exchange.shard.vocab_size)
+    for first in range(0, len(full), step):
+        rows = full[first : first + step]
+        outcomes = _filtered(exchange, logits, samplers, rows, whole=True).tolist()
+        for row, (token, peak, _) in zip(rows, outcomes, strict=True):
+            expected = samplers[row].policy is LogitsReturnPolicy.FULL_LOGITS
+            picks[row] = Pick(int(token), peak, fell_back=not expected)
+    return [picks[row] for row in range(len(samplers))]
+
+
+def _winners(
+    exchange: Exchange,
+    logits: Tensor,
+    samplers: Sequence[SequenceSampler],
+    greedy: list[int],
+    plain: list[int],
+) -> Tensor:
+    """[ranks, greedy + plain, 3]: each rank's winner of each row."""
+    parts = []
+    if greedy:
+        parts.append(exchange.scan.greedy(logits, greedy))
+    if plain:
+        temperatures = [samplers[row].temperature for row in plain]
+        keys = [samplers[row].key for row in plain]
+        parts.append(exchange.scan.race(logits, plain, temperatures, keys))
+    return exchange.one_each(torch.cat(parts) if len(parts) > 1 else parts[0])
+
+
+def _best_of_ranks(winners: Tensor) -> list[Pick]:
+    array = winners.cpu().numpy()
+    best = array[0]
+    if len(array) > 1:
+        # argmax takes a NaN if there is one, and else the first of equals, which has the lowest id.
+        ranks = (array[..., 0].astype(np.float64) + array[..., 1]).argmax(0)
+        best = array[ranks, np.arange(len(ranks))]
+    return [Pick(int(token), logit) for logit, _, token in best.tolist()]
+
+
+def _filtered(
+    exchange: Exchange,
+    logits: Tensor,
+    samplers: Sequence[SequenceSampler],
+    rows: list[int],
+    whole: bool,
+) -> Tensor:
+    """[len(rows), 3]: the token, the row's peak, and whether the candidates were too few."""
+    shard = exchange.shard
+    own = [samplers[row] for row in rows]
+    logits = shard.take(logits, rows)
+    temperatures = shard.upload([[sampler.temperature] for sampler in own], np.float32)
+    needs_mass = any(TopP in sampler.filters and not sampler.top_k for sampler in own)
+    if whole:
+        candidates = exchange.full(logits, temperatures if needs_mass else None)
+    else:
+        count = max(each.top_k + TIE_MARGIN if each.top_k else CANDIDATES for each in own)
+        candidates = exchange.top(logits, count, temperatures if needs_mass else None)
+
+    scaled = (candidates.logits - candidates.peaks).div_(temperatures)
+    kept = _apply_filters(exchange, candidates, scaled, own)
+    keys = shard.upload([sampler.key for sampler in own], np.int32)
+    scores = gumbel(exchange.scan.codes.take(candidates.tokens), keys).add_(scaled)
+    places = scores.masked_fill_(~kept, -torch.inf).argmax(1, keepdim=True)
+    undecided = (kept & (candidates.logits == candidates.horizon)).any(1, keepdim=True)
+    return torch.cat([candidates.tokens.gather(1, places), candidates.peaks, undecided], 1)
+
+
+def _apply_filters(
+    exchange: Exchange, candidates: Candidates, scaled: Tensor, samplers: list[SequenceSampler]
+) -> Tensor:
+    ranking = Ranking(scaled.exp(), candidates.mass)
+    kept = scaled > -torch.inf
+    for kind in FILTERS:
+        stages = [sampler.filters.get(kind) for sampler in samplers]
+        if any(stages):
+            values = [[stage.value if stage else kind.off] for stage in stages]
+            kept &= kind.keep(ranking, exchange.shard.upload(values, np.float64))
+    return kept

@@ -1,0 +1,32 @@
+"""One rank's columns of the vocabulary, and the way host data reaches their device."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.typing import DTypeLike, NDArray
+from torch import Tensor
+
+
+@dataclass(frozen=True)
+class Shard:
+    vocab_size: int  # of the logits, over all ranks
+    ids: range
+    device: torch.device
+
+    def columns(self, tokens: Iterable[int]) -> NDArray[np.int64]:
+        """The columns of those of `tokens` that this rank holds, in their order."""
+        columns = np.fromiter(tokens, np.int64) - self.ids.start
+        return columns[(columns >= 0) & (columns < len(self.ids))]
+
+    def upload(self, data: Any, dtype: DTypeLike) -> Tensor:
+        """Host numbers as a tensor on the device, without waiting for the work queued there."""
+        return torch.from_numpy(np.asarray(data, dtype)).to(self.device, non_blocking=True)
+
+    def take(self, logits: Tensor, rows: list[int]) -> Tensor:
+        """The given rows, which ascend; no copy if that is all of them."""
+        if len(rows) == len(logits):
+            return logits
+        return logits.index_select(0, self.upload(rows, np.int64))

@@ -1,0 +1,1 @@
+"""The steps of a sampler's chain. `base.py` has the two kinds; `sampler.py` puts them in order."""

@@ -1,0 +1,41 @@
+"""Edits of a fixed set of tokens: `logit_bias`, and the ban on stopping before `min_tokens`."""
+
+from collections.abc import Sequence
+from typing import Self
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from worker.sampling.shard import Shard
+from worker.sampling.stages.base import Edit, cells
+
+
+class LogitBias(Edit):
+    name = "logit_bias"
+
+    def __init__(self, biases: Sequence[tuple[int, float]], shard: Shard) -> None:
+        own = {token: bias for token, bias in biases if token in shard.ids}
+        self._columns = shard.columns(own)
+        self._biases = np.fromiter(own.values(), np.float32)
+
+    @classmethod
+    def apply(cls, stages: Sequence[Self], rows: list[int], logits: Tensor, shard: Shard) -> None:
+        biases = shard.upload(np.concatenate([stage._biases for stage in stages]), np.float32)
+        logits[cells(rows, [stage._columns for stage in stages], shard)] += biases
+
+
+class MinTokens(Edit):
+    name = "min_tokens"
+
+    def __init__(self, remaining: int, stop_tokens: Sequence[int], shard: Shard) -> None:
+        self._remaining = remaining
+        self._columns = shard.columns(stop_tokens)
+
+    def accept(self, token: int) -> None:
+        self._remaining -= 1
+
+    @classmethod
+    def apply(cls, stages: Sequence[Self], rows: list[int], logits: Tensor, shard: Shard) -> None:
+        banned = [stage._columns[: None if stage._remaining > 0 else 0] for stage in stages]
+        logits[cells(rows, banned, shard)] -= torch.inf
