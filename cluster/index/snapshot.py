@@ -1,0 +1,146 @@
+"""The index as a file, in msgpack or JSON. Users store these, so version 1 must stay readable.
+
+The structures here are the format. They repeat those of the stream on purpose, which may change.
+"""
+
+import zlib
+from collections.abc import Iterable
+from typing import Annotated, Literal, TypeVar
+
+import msgspec
+from msgspec import Meta, Struct
+
+from cluster.hashing import HASH_BYTES
+from cluster.identity import CacheRepresentation, Tier
+from cluster.index.block_index import BlockIndex, GroupSpans
+from cluster.layout import CacheLayout, Lane, LaneKind
+from cluster.messages import Load, Place, Snapshot, SpanRecord
+
+FORMAT = "kvmesh-index"
+VERSION = 1
+
+_Count = Annotated[int, Meta(ge=0)]
+_Positive = Annotated[int, Meta(ge=1)]
+_Hash = Annotated[bytes, Meta(min_length=HASH_BYTES, max_length=HASH_BYTES)]
+T = TypeVar("T")
+
+
+class SnapshotError(ValueError):
+    """The bytes are not a snapshot that this version can read. The message says why."""
+
+
+class _Lane(Struct):
+    kind: LaneKind
+    representation: CacheRepresentation | None
+    layers: tuple[_Count, ...]
+    heads: _Count
+    window: _Count
+
+
+class _Span(Struct, gc=False):
+    hash: _Hash
+    parent: _Hash
+    start: _Count
+    end: _Positive
+    session_id: _Count
+    places: list[tuple[_Count, Tier, int]]  # lane, tier, slot
+
+
+class _Group(Struct):
+    id: str
+    fingerprint: str
+    block_size: _Positive
+    ranks: _Positive
+    lanes: list[_Lane]
+    store_id: str | None
+    next_event: _Count
+    spans: list[_Span]
+
+
+class _Header(Struct):
+    format: str
+    version: int
+
+
+class _File(_Header):
+    checksum: int  # CRC-32 of `groups` as msgpack, whichever encoding the file has
+    groups: list[_Group]
+
+
+def encode_snapshot(groups: Iterable[GroupSpans], encoding: Literal["msgpack", "json"]) -> bytes:
+    stored = [_store(group) for group in groups]
+    file = _File(FORMAT, VERSION, _checksum(stored), stored)
+    return msgspec.json.encode(file) if encoding == "json" else msgspec.msgpack.encode(file)
+
+
+def decode_snapshot(data: bytes) -> BlockIndex:
+    """Read either encoding."""
+    header = _decode(data, _Header)
+    if header.format != FORMAT:
+        raise SnapshotError(f"not an index snapshot: its format is {header.format!r}")
+    if header.version != VERSION:
+        raise SnapshotError(
+            f"the index snapshot has version {header.version}, and this kvmesh reads version "
+            f"{VERSION}: use the kvmesh that wrote it, or a newer one"
+        )
+    file = _decode(data, _File)
+    if file.checksum != _checksum(file.groups):
+        raise SnapshotError("the index snapshot is damaged: its checksum does not match")
+    index = BlockIndex()
+    for group in file.groups:
+        _restore(index, group)
+    return index
+
+
+def _decode(data: bytes, shape: type[T]) -> T:
+    text = data.removeprefix(b"\xef\xbb\xbf").lstrip()
+    try:
+        if text.startswith(b"{"):
+            return msgspec.json.decode(text, type=shape)
+        return msgspec.msgpack.decode(data, type=shape)
+    except (msgspec.DecodeError, UnicodeDecodeError) as error:
+        raise SnapshotError(f"not an index snapshot, or a damaged one: {error}") from error
+
+
+def _checksum(groups: list[_Group]) -> int:
+    try:
+        return zlib.crc32(msgspec.msgpack.encode(groups))
+    except OverflowError as error:
+        raise SnapshotError(f"the index snapshot is damaged: {error}") from error
+
+
+def _store(group: GroupSpans) -> _Group:
+    layout = group.layout
+    return _Group(
+        id=group.id,
+        fingerprint=layout.fingerprint,
+        block_size=layout.block_size,
+        ranks=layout.ranks,
+        lanes=[msgspec.convert(lane, _Lane, from_attributes=True) for lane in layout.lanes],
+        store_id=group.store_id,
+        next_event=group.next_event,
+        spans=[
+            _Span(
+                r.hash,
+                r.parent,
+                r.start,
+                r.end,
+                r.session_id,
+                [(place.lane, place.tier, place.slot) for place in r.places],
+            )
+            for r in group.records()
+        ],
+    )
+
+
+def _restore(index: BlockIndex, group: _Group) -> None:
+    lanes = tuple(msgspec.convert(lane, Lane, from_attributes=True) for lane in group.lanes)
+    records = [
+        SpanRecord(
+            s.hash, s.parent, s.start, s.end, s.session_id, tuple(Place(*p) for p in s.places)
+        )
+        for s in group.spans
+    ]
+    layout = CacheLayout(group.fingerprint, group.block_size, lanes, group.ranks)
+    index.add_group(group.id, layout, group.store_id)
+    index.load(group.id, Snapshot(group.next_event, records, Load()))
