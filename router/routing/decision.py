@@ -1,0 +1,42 @@
+"""What the router chose for a request, and why."""
+
+from dataclasses import dataclass
+
+from msgspec import Struct
+
+from cluster.index import Match, Prompt
+
+
+class Candidate(Struct, gc=False):
+    """One group as the router saw it. Nothing here tells what the prompt said."""
+
+    group: str
+    match: Match
+    expected: int  # tokens cached there once this gateway's requests in flight are prefilled
+    requests: float  # running and waiting
+    queued_tokens: float
+    pull_from: str | None = None
+    first_token: float = 0.0  # predicted seconds
+    cost: float = 0.0  # the policy's score, in its own unit; the least wins
+
+
+@dataclass(frozen=True, slots=True)
+class Decision:
+    policy: str
+    chosen: Candidate
+    candidates: list[Candidate]
+    prompt: Prompt
+    choices: int
+    new_tokens: int  # that the chosen group is expected to compute
+
+    @property
+    def group(self) -> str:
+        return self.chosen.group
+
+    @property
+    def pull_from(self) -> str | None:
+        return self.chosen.pull_from
+
+    @property
+    def prompt_len(self) -> int:
+        return len(self.prompt)

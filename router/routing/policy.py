@@ -1,0 +1,46 @@
+"""The seam for routing policies: each gives every candidate a cost, and the least wins."""
+
+from abc import ABC, abstractmethod
+from dataclasses import dataclass
+from typing import ClassVar
+
+from cluster.index import Match
+from router.routing.decision import Candidate
+from router.routing.group import Flight, GroupView
+from router.routing.speeds import Speeds
+
+
+@dataclass(frozen=True, slots=True)
+class Situation:
+    """All that a policy may know when it routes one request."""
+
+    prompt_len: int
+    max_tokens: int  # 0 if unknown
+    choices: int
+    candidates: list[Candidate]
+    groups: dict[str, GroupView]  # also those that are not candidates
+    matches: dict[str, Match]  # likewise
+    speeds: Speeds
+
+    def wait_seconds(self, candidate: Candidate) -> float:
+        """How long a group needs for the prefill that is queued there, at its own speed."""
+        rate = self.groups[candidate.group].load.rates.prefill
+        return candidate.queued_tokens / (rate or self.speeds.prefill)
+
+
+class Policy(ABC):
+    name: ClassVar[str]
+
+    @abstractmethod
+    def score(self, situation: Situation) -> None:
+        """Set each candidate's `cost`. A policy that pulls also sets the fields for that."""
+
+    def tie_break(self, candidate: Candidate) -> float:
+        """Orders candidates of equal cost. Those that are still equal take turns."""
+        return 0.0
+
+    def sent(self, flight: Flight) -> None:  # noqa: B027
+        """For a policy that keeps accounts of its own."""
+
+    def finished(self, flight: Flight) -> None:  # noqa: B027
+        """Called once for each flight that `sent` saw."""

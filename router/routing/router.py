@@ -1,0 +1,128 @@
+"""Chooses a group for each request, from the index, the groups' reports and a policy."""
+
+import random
+from collections.abc import Iterable
+
+from cluster.config import RoutingPolicyName
+from cluster.index import NO_MATCH, BlockIndex, Prompt
+from cluster.layout import CacheLayout
+from cluster.messages import Load
+from router.routing.decision import Candidate, Decision
+from router.routing.group import Flight, GroupView
+from router.routing.policies import create_policy
+from router.routing.policy import Policy, Situation
+from router.routing.speeds import Speeds
+
+_MOST_GATEWAYS = 4.0  # bounds the estimate, which is wild while this gateway has sent little
+
+
+class Router:
+    """One gateway's router. It has no clock and does no I/O: its owner reports what happens."""
+
+    def __init__(
+        self,
+        index: BlockIndex,
+        policy: RoutingPolicyName | Policy = "kvmesh",
+        seed: int | None = None,
+    ) -> None:
+        self._index = index
+        self._policy = policy if isinstance(policy, Policy) else create_policy(policy)
+        self._random = random.Random(seed)
+        self._groups: dict[str, GroupView] = {}
+        self._turn = 0
+
+    def add_group(
+        self, group_id: str, layout: CacheLayout, pool_tokens: int, max_num_seqs: int
+    ) -> None:
+        """Call for each new connection to a group, since it counts `Submit`s from zero."""
+        turn = -self._random.random()  # each gateway goes round in an order of its own
+        self._groups[group_id] = GroupView(group_id, layout, pool_tokens, max_num_seqs, turn)
+
+    def remove_group(self, group_id: str) -> None:
+        self._groups.pop(group_id, None)
+
+    def observe(self, group_id: str, load: Load, submits: int | None = None) -> None:
+        """Take a group's report, which accounts for the first `submits` requests sent to it."""
+        self._groups[group_id].observe(load, submits)
+
+    def waiting(self, group_id: str) -> int:
+        group = self._groups[group_id]
+        return group.load.waiting + group.unreported_sequences
+
+    def requests(self, group_id: str) -> int:
+        return self._groups[group_id].load.running + self.waiting(group_id)
+
+    def route(
+        self,
+        prompt: Prompt,
+        among: Iterable[str],
+        *,
+        max_tokens: int = 0,
+        choices: int = 1,
+        reuse: bool = True,
+    ) -> Decision:
+        """Choose one of `among`. Nothing counts the request until it is `sent`."""
+        groups, policy, length = self._groups, self._policy, len(prompt)
+        matches = self._index.match(prompt) if reuse else {}
+        speeds = Speeds.pooled([group.load.rates for group in groups.values()])
+        gateways = self._gateways()
+        candidates: list[Candidate] = []
+        situation = Situation(length, max_tokens, choices, candidates, groups, matches, speeds)
+        for group_id in among:
+            group, match = groups[group_id], matches.get(group_id, NO_MATCH)
+            load, expected = group.load, match.matched_len
+            if reuse and group.promised:
+                expected = group.expected(prompt.hashes(group.layout).blocks, expected)
+            candidate = Candidate(
+                group_id,
+                match,
+                expected,
+                requests=load.running + load.waiting + gateways * group.unreported_sequences,
+                queued_tokens=load.queued_tokens + gateways * group.unreported_tokens,
+            )
+            candidate.first_token = (
+                situation.wait_seconds(candidate)
+                + speeds.promotion_seconds(match)
+                + (length - expected) / speeds.prefill
+                + speeds.step_seconds
+            )
+            candidates.append(candidate)
+        if not candidates:
+            raise ValueError("there is no group to choose from")
+        policy.score(situation)
+        chosen = min(candidates, key=lambda c: (c.cost, policy.tie_break(c), groups[c.group].turn))
+        cached = matches[chosen.pull_from].matched_len if chosen.pull_from else chosen.expected
+        return Decision(policy.name, chosen, candidates, prompt, choices, length - cached)
+
+    def sent(self, decision: Decision) -> Flight:
+        """Call once for each `Submit`, in the order in which they are written to the group."""
+        group = self._groups[decision.group]
+        self._turn += 1
+        group.turn = self._turn
+        blocks = decision.prompt.hashes(group.layout).blocks
+        matched_len = decision.chosen.match.matched_len
+        flight = group.send(blocks, matched_len, decision.new_tokens, decision.choices)
+        self._policy.sent(flight)
+        return flight
+
+    def prefilled(self, flight: Flight) -> None:
+        """The request has its first token, so from now on the index speaks for its blocks."""
+        flight.group.prefilled(flight)
+
+    def finished(self, flight: Flight) -> None:
+        """The request has ended on its group, in whatever way. Calling it twice is harmless."""
+        if flight.active:
+            flight.group.finish(flight)
+            self._policy.finished(flight)
+
+    def _gateways(self) -> float:
+        """About how many gateways are sending, judged by this one's share of the reported load.
+
+        They see the same reports and choose alike. So each request that no report shows yet is
+        counted that many times, or all of them together would overfill the lightest group.
+        """
+        reported = own = 0
+        for group in self._groups.values():
+            reported += group.load.running + group.load.waiting
+            own += group.own_sequences - group.unreported_sequences
+        return min(max((reported + 1) / (own + 1), 1.0), _MOST_GATEWAYS)

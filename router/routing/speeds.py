@@ -1,0 +1,46 @@
+"""The speeds that the router reckons with, pooled from what the groups have measured."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+from statistics import median
+
+from cluster.index import Match
+from cluster.messages import Rates
+
+# Guesses that stand until the first measurement. Only their ratios affect a choice. They make
+# every transfer look cheaper than a prefill, since one that is never tried is never measured.
+_PREFILL = 10_000.0
+_STEP_TOKENS = 100
+_HOST_RATIO = 8.0
+_DISK_RATIO = 4.0
+_PULL_RATIO = 2.0
+
+
+@dataclass(frozen=True, slots=True)
+class Speeds:
+    """Medians over the groups, so that one bad measurement cannot starve a group of work."""
+
+    step_seconds: float
+    prefill: float  # this and the rest: tokens a second
+    host: float
+    disk: float
+    pull: float
+
+    @classmethod
+    def pooled(cls, rates: list[Rates]) -> "Speeds":
+        prefill = _measured(r.prefill for r in rates) or _PREFILL
+        return cls(
+            step_seconds=_measured(r.step_seconds for r in rates) or _STEP_TOKENS / prefill,
+            prefill=prefill,
+            host=_measured(r.host for r in rates) or _HOST_RATIO * prefill,
+            disk=_measured(r.disk for r in rates) or _DISK_RATIO * prefill,
+            pull=_measured(r.pull for r in rates) or _PULL_RATIO * prefill,
+        )
+
+    def promotion_seconds(self, match: Match) -> float:
+        return match.host / self.host + match.disk / self.disk
+
+
+def _measured(values: Iterable[float]) -> float:
+    known = [value for value in values if value > 0]
+    return median(known) if known else 0.0
