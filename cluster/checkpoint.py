@@ -1,0 +1,182 @@
+"""Finds a model's files: in a folder, in this node's hub cache, or on the hub.
+
+What is cached is used without asking the hub, so a cached model starts offline and at once. The hub
+library reads `HF_TOKEN`, and locks each file so that a node downloads it once.
+"""
+
+import json
+import logging
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from pathlib import Path, PurePosixPath
+from typing import Any
+
+from huggingface_hub import errors, hf_hub_download, snapshot_download
+from tqdm import tqdm
+
+from cluster.config import ServeConfig
+from cluster.errors import StartupError
+
+logger = logging.getLogger(__name__)
+
+_METADATA = [
+    "config.json",
+    "generation_config.json",
+    "tokenizer.json",
+    "tokenizer_config.json",
+    "special_tokens_map.json",
+    "chat_template.jinja",
+    "chat_template.json",
+    "additional_chat_templates/*",
+]
+_WEIGHTS = "model.safetensors"
+_INDEX = "model.safetensors.index.json"
+
+
+def is_folder(config: ServeConfig) -> bool:
+    return Path(config.model).expanduser().is_dir()
+
+
+def fetch_metadata(config: ServeConfig) -> Path:
+    """The folder with the model's config and tokenizer. It downloads no weights."""
+    if is_folder(config):
+        folder = Path(config.model).expanduser().resolve()
+    elif config.model.startswith(("/", ".", "~")) or Path(config.model).exists():
+        raise StartupError(f"the model {config.model!r} is not a folder")
+    else:
+        with _hub_errors(config):
+            folder = _snapshot(config)
+    if not (folder / "config.json").is_file():
+        raise StartupError(f"the model {config.model!r} has no config.json")
+    return folder
+
+
+def fetch_weights(config: ServeConfig, folder: Path, progress: Callable[[str], None]) -> list[Path]:
+    """The safetensors files that belong to `folder`, which came from `fetch_metadata`."""
+
+    def fetch(name: str, label: str = "") -> bool:
+        if not (folder / name).is_file() and not is_folder(config):
+            with _hub_errors(config):
+                return _download(config, folder.name, name, label, progress)
+        return (folder / name).is_file()
+
+    if (folder / _WEIGHTS).is_file() or (not (folder / _INDEX).is_file() and fetch(_WEIGHTS)):
+        return [folder / _WEIGHTS]
+    if not fetch(_INDEX):
+        raise StartupError(
+            f"the model {config.model!r} has no {_WEIGHTS} or {_INDEX}; "
+            "only safetensors weights are supported"
+        )
+    names = _shard_names(folder / _INDEX)
+    for number, name in enumerate(names, 1):
+        if not fetch(name, f" ({number} of {len(names)})"):
+            raise StartupError(f"the model {config.model!r} lacks {name}, which its index lists")
+    return [folder / name for name in names]
+
+
+def read_json(path: Path) -> dict[str, Any]:
+    """One of a model's JSON files."""
+    try:
+        content = json.loads(path.read_bytes())
+    except (OSError, ValueError) as error:
+        raise StartupError(f"cannot read {path}: {error}") from error
+    if not isinstance(content, dict):
+        raise StartupError(f"{path} must hold a JSON object")
+    return content
+
+
+def _shard_names(index: Path) -> list[str]:
+    places = read_json(index).get("weight_map")
+    if not isinstance(places, dict) or not places:
+        raise StartupError(f"{index} has no weight_map")
+    names = sorted({str(name) for name in places.values()})
+    for name in names:
+        if PurePosixPath(name).is_absolute() or ".." in PurePosixPath(name).parts:
+            raise StartupError(f"{index} lists {name!r}, which is outside the model's folder")
+    return names
+
+
+def _snapshot(config: ServeConfig) -> Path:
+    def fetch(cached_only: bool) -> Path:
+        return Path(
+            snapshot_download(
+                config.model,
+                revision=config.revision,
+                cache_dir=config.download_dir,
+                allow_patterns=_METADATA,
+                local_files_only=cached_only,
+                tqdm_class=_reporter("", lambda _: None),
+            )
+        )
+
+    def usable(folder: Path) -> bool:
+        return (folder / "config.json").is_file() and (folder / "tokenizer.json").is_file()
+
+    try:
+        if usable(folder := fetch(cached_only=True)):
+            return folder
+    except errors.LocalEntryNotFoundError:
+        logger.debug("%s is not fully cached; asking the hub", config.model)
+    try:
+        return fetch(cached_only=False)
+    except errors.IncompleteSnapshotError as error:
+        # Offline, and another program cached the model without a file that is optional.
+        if not usable(Path(error.snapshot_path)):
+            raise
+        logger.warning("starting from an incomplete cache: %s", error)
+        return Path(error.snapshot_path)
+
+
+def _download(
+    config: ServeConfig, commit: str, name: str, label: str, progress: Callable[[str], None]
+) -> bool:
+    """False if the model has no such file. The commit keeps weights and config of one version."""
+    try:
+        hf_hub_download(
+            config.model,
+            name,
+            revision=commit,
+            cache_dir=config.download_dir,
+            tqdm_class=_reporter(f"downloading {name}{label}", progress),
+        )
+    except errors.RemoteEntryNotFoundError:
+        return False
+    return True
+
+
+def _reporter(title: str, progress: Callable[[str], None]) -> Any:
+    """A progress bar class that draws nothing, and calls `progress` about once a second."""
+
+    class Reporter(tqdm):
+        monitor_interval = 0
+
+        def __init__(self, *args: Any, **options: Any) -> None:
+            super().__init__(*args, **options | {"mininterval": 1.0, "leave": False})
+
+        def display(self, msg: str | None = None, pos: int | None = None) -> None:
+            if self.total and msg is None:
+                progress(f"{title}: {self.n / self.total:.0%} of {self.total / 1e6:,.0f} MB")
+
+    return Reporter
+
+
+@contextmanager
+def _hub_errors(config: ServeConfig) -> Iterator[None]:
+    model = repr(config.model)
+    try:
+        yield
+    except errors.GatedRepoError as error:
+        raise StartupError(
+            f"the model {model} is gated: accept its terms on the hub, and set HF_TOKEN"
+        ) from error
+    except (errors.RepositoryNotFoundError, errors.HFValidationError) as error:
+        raise StartupError(
+            f"the model {model} is neither a folder nor on the hub (a private one needs HF_TOKEN)"
+        ) from error
+    except errors.RevisionNotFoundError as error:
+        raise StartupError(f"the model {model} has no revision {config.revision!r}") from error
+    except Exception as error:  # the hub library passes on those of its HTTP and Xet clients
+        cause = " ".join(str(error.__cause__ or error).split())[:200]
+        raise StartupError(
+            f"the model {model} is not a folder, is not cached, and could not be downloaded: {cause}"
+        ) from error

@@ -1,0 +1,110 @@
+"""Runs a model with no engine around it: ranks as threads, and batches built by hand."""
+
+import random
+from concurrent.futures import ThreadPoolExecutor
+from itertools import accumulate
+
+import torch
+import torch.distributed as dist
+
+from cluster.config import ServeConfig
+from cluster.layout import LaneKind
+from worker.collectives import SingleRank, TorchCollectives
+from worker.kernels.interface import Batch
+from worker.kernels.select import select_kernels
+from worker.models import inspect_model, load_model
+
+CPU = torch.device("cpu")
+BLOCK = 16
+VOCAB = 301  # divides by neither 2 nor 3
+
+
+def random_tokens(count, seed=0):
+    generator = random.Random(seed)
+    return [generator.randrange(3, VOCAB) for _ in range(count)]
+
+
+def load(folder, collectives=None, kernels="torch", **options):
+    """(model, fingerprint)"""
+    collectives = collectives or SingleRank()
+    config = ServeConfig(model=str(folder), tensor_parallel_size=collectives.size, **options)
+    spec = inspect_model(config)
+    back_end = select_kernels(CPU, spec.dtype, 1, kernels)
+    return load_model(config, spec, back_end, collectives, lambda _: None)
+
+
+def on_ranks(size, work):
+    """[work(collectives) for each rank]"""
+    if size == 1:
+        return [work(SingleRank())]
+    store = dist.HashStore()
+
+    def run(rank):
+        collectives = TorchCollectives(store, rank, size, CPU, "127.0.0.1", 60)
+        try:
+            return work(collectives)
+        finally:
+            collectives.close()
+
+    with ThreadPoolExecutor(size) as pool:
+        return list(pool.map(run, range(size)))
+
+
+class Stepper:
+    """Feeds a few sequences to a model, through scattered slots that start out as NaN."""
+
+    def __init__(self, model, sequences):
+        self.model, self.sequences = model, sequences
+        self.done = [0] * len(sequences)
+        self.stores, self.tables = [], []
+        for lane, rule in enumerate(model.lanes):
+            width = 1 if rule.kind is LaneKind.STATE else -(-max(map(len, sequences)) // BLOCK)
+            count = len(sequences) * width
+            order = 1 + torch.randperm(count, generator=torch.Generator().manual_seed(lane))
+            store = model.new_store(lane, count + 1, BLOCK)
+            store.write(order, [torch.full_like(part, torch.nan) for part in store.read(order)])
+            self.stores.append(store)
+            self.tables.append(torch.cat([order, order.new_zeros(width)]).view(-1, width).int())
+
+    def step(self, counts):
+        """Run `counts[row]` more tokens of each sequence: {row: this rank's logits for them}."""
+        rows = sorted((row for row, count in enumerate(counts) if count), key=counts.__getitem__)
+        places = [(row, self.done[row] + i) for row in rows for i in range(counts[row])]
+        lengths = [counts[row] for row in rows]
+        for row in rows:
+            self.done[row] += counts[row]
+
+        def ints(values):
+            return torch.tensor(list(values), dtype=torch.int32)
+
+        batch = Batch(
+            token_ids=ints(self.sequences[row][position] for row, position in places),
+            positions=ints(position for _, position in places),
+            token_rows=ints(row for row, _ in places),
+            query_starts=ints(accumulate(lengths, initial=0)),
+            context_lens=ints(self.done[row] for row in rows),
+            rows=ints(rows),
+            tables=tuple(self.tables),
+            decodes=lengths.count(1),
+            max_query_len=max(lengths),
+            max_context_len=max(self.done[row] for row in rows),
+        )
+        logits = self.model.logits(self.model.forward(batch, self.stores)).float().clone()
+        return dict(zip(rows, logits.split(lengths), strict=True))
+
+
+def model_logprobs(folder, sequences, ranks=1, chunks=(4096,), **options):
+    """Each sequence's [tokens, vocabulary]. Sequence i takes chunks[i], chunks[i + 1], ... a step."""
+
+    def work(collectives):
+        stepper = Stepper(load(folder, collectives, **options)[0], sequences)
+        logits, turn = [[] for _ in sequences], 0
+        while any(left := [len(s) - done for s, done in zip(sequences, stepper.done, strict=True)]):
+            counts = [min(n, chunks[(turn + row) % len(chunks)]) for row, n in enumerate(left)]
+            for row, part in stepper.step(counts).items():
+                logits[row].append(part)
+            turn += 1
+        return [torch.cat(parts) for parts in logits]
+
+    by_rank = on_ranks(ranks, work)
+    return [torch.cat(shards, 1).log_softmax(-1) for shards in zip(*by_rank, strict=True)]

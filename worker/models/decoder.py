@@ -1,0 +1,114 @@
+"""One rank's shard of a decoder of any family: embeddings, a stack of blocks, and the output head."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from typing import NamedTuple
+
+import torch
+from msgspec import structs
+from torch import Tensor
+
+from cluster.layout import Lane, LaneKind, split
+from worker.collectives import Collectives
+from worker.kernels.interface import Batch, Packed, SlotStore
+from worker.models.family import Family
+from worker.models.layers.block import Block, CachedBody, Norm, Run
+from worker.models.shard import Shard, span
+
+
+class _Norm(NamedTuple):
+    weight: Tensor
+    eps: float
+
+
+class Decoder:
+    """Implements `Model`."""
+
+    def __init__(
+        self,
+        family: Family,
+        shard: Shard,
+        collectives: Collectives,
+        progress: Callable[[str], None],
+    ) -> None:
+        self.hidden_size, self.vocab_size = family.hidden_size, family.vocab_size
+        self.vocab_range = split(family.vocab_size, shard.rank, shard.size)
+        self._kernels, self._collectives = shard.kernels, collectives
+        self._logit_cap = family.logit_cap()
+        self._embeddings, self._head = self._load_vocabulary(shard, family.tie_word_embeddings)
+
+        layers = [family.layer(index) for index in range(family.num_hidden_layers)]
+        self.lanes, self._lane_bodies = _plan_lanes(layers)
+        places = {
+            index: (lane, place)
+            for lane, rule in enumerate(self.lanes)
+            for place, index in enumerate(rule.layers)
+        }
+
+        def load(norm: Norm, scope: Shard) -> _Norm:
+            return _Norm(norm.load(scope, family.hidden_size), norm.eps)
+
+        norms, bodies = [], []
+        for index, blocks in enumerate(layers):
+            if index % max(1, len(layers) // 4) == 0:
+                progress(f"loading weights: layer {index + 1} of {len(layers)}")
+            lane, place = places[index]
+            scope = replace(shard.within(f"layers.{index}"), lane=lane, layer=place)
+            for block in blocks:
+                norms.append(load(block.before, scope))
+                after = load(block.after, scope) if block.after else None
+                bodies.append((block.body.load(scope.within(block.body.name)), after))
+        norms.append(load(family.final_norm(), shard))
+        # Each body is paired with the norm that follows it, which also adds it to the residual.
+        self._first_norm = norms[0]
+        self._steps: list[tuple[Run, _Norm | None, _Norm]] = [
+            (*body, norm) for body, norm in zip(bodies, norms[1:], strict=True)
+        ]
+
+    def _load_vocabulary(self, shard: Shard, tied: bool) -> tuple[Packed, Packed]:
+        names = ["embed_tokens", "lm_head"]
+        if tied:
+            # Either copy may be missing. If both are there and differ, both count.
+            names = [name for name in names if shard.has(f"{name}.weight")] or names
+        matrices = [
+            shard.rows(name, self.vocab_size, span(self.vocab_range)).weight for name in names
+        ]
+        embeddings = shard.kernels.pack(matrices[0])
+        if tied and torch.equal(matrices[0], matrices[-1]):
+            return embeddings, embeddings
+        return embeddings, shard.kernels.pack(matrices[-1])
+
+    def new_store(self, lane: int, slots: int, block_size: int) -> SlotStore:
+        rule = self.lanes[lane]
+        heads = len(rule.head_range(self._collectives.rank, self._collectives.size))
+        body = self._lane_bodies[lane]
+        return body.new_store(self._kernels, len(rule.layers), heads, slots, block_size)
+
+    def forward(self, batch: Batch, stores: Sequence[SlotStore]) -> Tensor:
+        rms_norm, all_reduce = self._kernels.rms_norm, self._collectives.all_reduce
+        own = self._kernels.embed(batch.token_ids, self._embeddings, self.vocab_range.start)
+        residual = all_reduce(own)
+        x = rms_norm(residual, *self._first_norm)
+        for body, after, (weight, eps) in self._steps:
+            x = all_reduce(body(x, batch, stores))
+            if after is not None:
+                x = rms_norm(x, *after)
+            x = rms_norm(x, weight, eps, residual)
+        return x
+
+    def logits(self, hidden: Tensor) -> Tensor:
+        logits = self._kernels.linear(hidden, self._head)
+        if self._logit_cap is not None:
+            logits.div_(self._logit_cap).tanh_().mul_(self._logit_cap)
+        return logits
+
+
+def _plan_lanes(layers: Sequence[Sequence[Block]]) -> tuple[tuple[Lane, ...], list[CachedBody]]:
+    """Group the layers by cache rule: the lanes, and a body of each to make its store."""
+    members: dict[Lane, dict[int, CachedBody]] = {}
+    for index, blocks in enumerate(layers):
+        (body,) = (block.body for block in blocks if isinstance(block.body, CachedBody))
+        members.setdefault(body.lane, {})[index] = body
+    rules = sorted(members, key=lambda rule: (rule.kind is LaneKind.STATE, rule.window))
+    lanes = tuple(structs.replace(rule, layers=tuple(members[rule])) for rule in rules)
+    return lanes, [next(iter(members[rule].values())) for rule in rules]

@@ -1,0 +1,80 @@
+"""Gemma 3: windowed layers between full ones, each kind with its own rope, and four norms a layer.
+
+Gemma multiplies its embeddings by sqrt(hidden_size). Here the residual stream is kept that much
+smaller instead, which the norms make up for exactly. The embeddings can then stay tied to the output
+head, and the stream's very large values stay within float16.
+"""
+
+from dataclasses import replace
+from typing import ClassVar, Literal
+
+from pydantic import Field, PositiveFloat, PositiveInt
+
+from worker.models.family import Family
+from worker.models.layers import MLP, Block, Norm
+from worker.models.layers.block import Body
+from worker.models.rope import Rope
+
+
+class Gemma3(Family):
+    norm_offset: ClassVar[float] = 1.0
+
+    # Published configs leave out every field that has its default.
+    vocab_size: PositiveInt = 262208
+    hidden_size: PositiveInt = 2304
+    intermediate_size: PositiveInt = 9216
+    num_hidden_layers: PositiveInt = 26
+    num_attention_heads: PositiveInt = 8
+    num_key_value_heads: PositiveInt | None = 4
+    head_dim: PositiveInt | None = 256
+    hidden_act: Literal["silu", "swish", "gelu_pytorch_tanh", "gelu_new"] = Field(
+        "gelu_pytorch_tanh", validation_alias="hidden_activation"
+    )
+    max_position_embeddings: PositiveInt = 131072
+    tie_word_embeddings: bool = True
+    attention_bias: bool = False
+    query_pre_attn_scalar: PositiveFloat = 256
+    rope_theta: float = 1_000_000.0
+    rope_local_base_freq: float = 10_000.0
+    sliding_window: PositiveInt = 4096
+    sliding_window_pattern: PositiveInt = 6
+    layer_types: list[Literal["full_attention", "sliding_attention"]] | None = None
+    final_logit_softcapping: PositiveFloat | None = None
+    attn_logit_softcapping: None = None
+    use_bidirectional_attention: Literal[False] | None = False
+
+    def rope(self, kind: str = "full_attention") -> Rope:
+        fields, theta = (self.rope_parameters or {}).get(kind) or {}, self.rope_local_base_freq
+        if kind == "full_attention":
+            fields, theta = fields | (self.rope_scaling or {}), self.rope_theta
+        return Rope.parse(fields, self.max_position_embeddings, rope_theta=theta)
+
+    def layer(self, index: int) -> list[Block]:
+        usual = "sliding" if (index + 1) % self.sliding_window_pattern else "full"
+        kind = self.layer_type(self.layer_types, index, f"{usual}_attention")
+        attention = self.attention(
+            head_norms=True,
+            rope=self.rope(kind),
+            window=self.sliding_window if kind == "sliding_attention" else 0,
+            scale=self.query_pre_attn_scalar**-0.5,
+            qkv_bias=self.attention_bias,
+            out_bias=self.attention_bias,
+        )
+        mlp = MLP(self.intermediate_size, self.activation)
+        return [
+            self._block("input_layernorm", attention, "post_attention_layernorm"),
+            self._block("pre_feedforward_layernorm", mlp, "post_feedforward_layernorm"),
+        ]
+
+    def final_norm(self) -> Norm:
+        return self._stream_norm("norm")
+
+    def logit_cap(self) -> float | None:
+        return self.final_logit_softcapping
+
+    def _block(self, before: str, body: Body, after: str) -> Block:
+        shrink = replace(self.norm(after), gain=self.hidden_size**-0.5)
+        return Block(self._stream_norm(before), body, shrink)
+
+    def _stream_norm(self, name: str) -> Norm:
+        return replace(self.norm(name), eps=self.rms_norm_eps / self.hidden_size)

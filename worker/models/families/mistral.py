@@ -1,0 +1,48 @@
+"""Mistral, with one optional window for all layers, and Mixtral, which adds experts."""
+
+from collections.abc import Mapping
+from typing import ClassVar
+
+from pydantic import AliasChoices, Field, PositiveFloat, PositiveInt
+
+from worker.kernels.interface import RouteOp
+from worker.models.family import Family
+from worker.models.layers import MLP, Block, Experts
+
+
+class Mistral(Family):
+    intermediate_size: PositiveInt
+    num_key_value_heads: PositiveInt | None = 8
+    max_position_embeddings: PositiveInt = 131072
+    sliding_window: PositiveInt | None = 4096
+    layer_types: list[str] | None = None  # Ministral mixes windowed and full layers
+
+    def window(self, index: int) -> int:
+        kind = self.layer_type(self.layer_types, index, "sliding_attention")
+        return (self.sliding_window or 0) if kind == "sliding_attention" else 0
+
+    def layer(self, index: int) -> list[Block]:
+        mlp = MLP(self.intermediate_size, self.activation)
+        return self.blocks(self.attention(window=self.window(index)), mlp)
+
+
+class Mixtral(Mistral):
+    renames: ClassVar[Mapping[str, str]] = {
+        ".block_sparse_moe.": ".mlp.",
+        ".w1.": ".gate_proj.",
+        ".w2.": ".down_proj.",
+        ".w3.": ".up_proj.",
+    }
+
+    rms_norm_eps: PositiveFloat = 1e-5
+    rope_theta: float = 1_000_000.0
+    sliding_window: PositiveInt | None = None
+    num_experts: PositiveInt = Field(
+        8, validation_alias=AliasChoices("num_local_experts", "num_experts")
+    )
+    num_experts_per_tok: PositiveInt = 2
+
+    def layer(self, index: int) -> list[Block]:
+        routing = RouteOp(self.num_experts_per_tok, normalize=True)
+        experts = Experts(self.num_experts, self.intermediate_size, routing, self.activation)
+        return self.blocks(self.attention(window=self.window(index)), experts)

@@ -1,0 +1,94 @@
+"""The base of every family: the config.json fields that all decoders have, and the usual layer."""
+
+from abc import abstractmethod
+from collections.abc import Mapping
+from dataclasses import replace
+from typing import Any, ClassVar, Literal
+
+from pydantic import BaseModel, ConfigDict, PositiveFloat, PositiveInt
+
+from worker.kernels.interface import Activation
+from worker.models.layers import Attention, Block, Norm
+from worker.models.layers.block import Body
+from worker.models.rope import Rope
+
+
+class Family(BaseModel):
+    """A subclass declares its further fields, with transformers' defaults, and writes `layer`.
+
+    Type a field as a `Literal` to refuse the values that the family cannot run.
+    """
+
+    model_config = ConfigDict(frozen=True)
+
+    norm_offset: ClassVar[float] = 0.0  # 1 if norms store their weight minus one
+    renames: ClassVar[Mapping[str, str]] = {}  # parts of stored tensor names -> the usual ones
+
+    vocab_size: PositiveInt
+    hidden_size: PositiveInt
+    num_hidden_layers: PositiveInt
+    num_attention_heads: PositiveInt
+    num_key_value_heads: PositiveInt | None = None
+    head_dim: PositiveInt | None = None
+    max_position_embeddings: PositiveInt = 32768
+    rms_norm_eps: PositiveFloat = 1e-6
+    hidden_act: Literal["silu", "swish", "gelu_pytorch_tanh", "gelu_new"] = "silu"
+    tie_word_embeddings: bool = False
+    rope_theta: float = 10_000.0
+    partial_rotary_factor: float = 1.0
+    rope_scaling: dict[str, Any] | None = None
+    rope_parameters: dict[str, Any] | None = None
+
+    @abstractmethod
+    def layer(self, index: int) -> list[Block]: ...
+
+    def final_norm(self) -> Norm:
+        return self.norm("norm")
+
+    def logit_cap(self) -> float | None:
+        """If given, logits become `cap * tanh(logits / cap)`."""
+        return None
+
+    @property
+    def activation(self) -> Activation:
+        return "gelu_tanh" if self.hidden_act.startswith("gelu") else "silu"
+
+    @property
+    def max_positions(self) -> int:
+        return max(self.max_position_embeddings, self.rope().reach)
+
+    def norm(self, name: str) -> Norm:
+        return Norm(name, self.rms_norm_eps, self.norm_offset)
+
+    def rope(self) -> Rope:
+        return Rope.parse(
+            self.rope_scaling or self.rope_parameters,
+            self.max_position_embeddings,
+            rope_theta=self.rope_theta,
+            partial_rotary_factor=self.partial_rotary_factor,
+        )
+
+    def attention(self, head_norms: bool = False, **options: Any) -> Attention:
+        """Attention of the config's shape; `options` are further fields of `Attention`."""
+        usual = Attention(
+            heads=self.num_attention_heads,
+            kv_heads=self.num_key_value_heads or self.num_attention_heads,
+            head_dim=self.head_dim or self.hidden_size // self.num_attention_heads,
+            rope=self.rope(),
+            q_norm=self.norm("q_norm") if head_norms else None,
+            k_norm=self.norm("k_norm") if head_norms else None,
+        )
+        return replace(usual, **options)
+
+    def blocks(self, mixer: Body, feed_forward: Body) -> list[Block]:
+        """The usual layer, with a norm before each half."""
+        return [
+            Block(self.norm("input_layernorm"), mixer),
+            Block(self.norm("post_attention_layernorm"), feed_forward),
+        ]
+
+    def layer_type(self, listed: list[Any] | None, index: int, otherwise: str) -> str:
+        """An entry of the config's `layer_types`, if it has that list."""
+        if listed is not None and len(listed) < self.num_hidden_layers:
+            raise ValueError(f"layer_types has {len(listed)} of {self.num_hidden_layers} layers")
+        return otherwise if listed is None else listed[index]

@@ -1,0 +1,102 @@
+"""Multi-head latent attention (MLA). Ranks split the query heads, and all hold the same latent.
+
+The latent is never expanded to keys and values. The key expansion is applied to the queries instead,
+and the value expansion to the result.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from cluster.identity import CacheRepresentation
+from cluster.layout import Lane, LaneKind, split
+from worker.kernels.interface import Batch, Kernels, LatentOp, SlotStore
+from worker.models.layers.block import Run
+from worker.models.rope import Rope
+from worker.models.shard import Rows, Shard, span
+
+_EPS = 1e-6  # of both inner norms, whatever the config's rms_norm_eps
+
+
+@dataclass(frozen=True)
+class LatentAttention:
+    heads: int
+    query_rank: int | None  # None if queries come straight from the hidden state
+    latent_dim: int
+    plain_dim: int  # the part of a query or key that does not rotate
+    rotary_dim: int
+    value_dim: int
+    rope: Rope
+    scale: float
+    interleaved: bool  # the checkpoint rotates neighbouring dimensions together
+    bias: bool = False
+    name: str = "self_attn"
+
+    @property
+    def max_ranks(self) -> int:
+        return self.heads
+
+    @property
+    def lane(self) -> Lane:
+        return Lane(LaneKind.PAGED, CacheRepresentation.COMPRESSED_LATENT_ROTARY, (), 0)
+
+    def new_store(
+        self, kernels: Kernels, layers: int, heads: int, slots: int, block_size: int
+    ) -> SlotStore:
+        return kernels.latent_store(layers, slots, block_size, self.latent_dim + self.rotary_dim)
+
+    def load(self, shard: Shard) -> Run:
+        kernels, rank, latent_dim = shard.kernels, self.query_rank, self.latent_dim
+        own = split(self.heads, shard.rank, shard.size)
+        heads = len(own)
+
+        latent = shard.rows("kv_a_proj_with_mqa", latent_dim + self.rotary_dim, bias=self.bias)
+        rows = torch.arange(len(latent.weight))
+        latent = latent.pick(torch.cat([rows[:latent_dim], self._in_halves(rows[latent_dim:])]))
+        latent_norm = shard.floats("kv_a_layernorm.weight", (latent_dim,))
+        if rank:
+            inward = shard.fuse(latent, shard.rows("q_a_proj", rank, bias=self.bias))
+            query_norm = shard.floats("q_a_layernorm.weight", (rank,))
+            query_up = shard.fuse(self._queries(shard, "q_b_proj", own))
+        else:
+            inward = shard.fuse(latent, self._queries(shard, "q_proj", own))
+
+        width = self.plain_dim + self.value_dim
+        expansion = shard.rows("kv_b_proj", self.heads * width, span(own, width), inputs=latent_dim)
+        by_head = expansion.weight.view(heads, width, latent_dim)
+        to_latent = kernels.pack_heads(by_head[:, : self.plain_dim].mT.contiguous())
+        to_values = kernels.pack_heads(by_head[:, self.plain_dim :].contiguous())
+        outward = shard.output(
+            "o_proj", self.heads * self.value_dim, span(own, self.value_dim), self.bias
+        )
+        table = shard.rope(self.rope, self.rotary_dim)
+        op = LatentOp(shard.lane, shard.layer, heads, latent_dim, self.scale, table)
+        row, plain = latent_dim + self.rotary_dim, heads * self.plain_dim
+
+        def run(x: Tensor, batch: Batch, stores: Sequence[SlotStore]) -> Tensor:
+            x = kernels.linear(x, inward)  # the latent, its rotary key, then the queries
+            normed = kernels.rms_norm(x[:, :latent_dim], latent_norm, _EPS)
+            stored = kernels.concat(normed, x[:, latent_dim:row], 1)
+            q = x[:, row:]
+            if rank:
+                q = kernels.linear(kernels.rms_norm(q, query_norm, _EPS), query_up)
+            q = kernels.concat(kernels.head_linear(q[:, :plain], to_latent), q[:, plain:], heads)
+            attended = kernels.latent_attention(q, stored, op, stores[op.lane], batch)
+            return kernels.linear(kernels.head_linear(attended, to_values), outward)
+
+        return run
+
+    def _queries(self, shard: Shard, name: str, own: range) -> Rows:
+        """The plain parts of all this rank's heads, then their rotary parts."""
+        width = self.plain_dim + self.rotary_dim
+        q = shard.rows(name, self.heads * width, span(own, width), inputs=self.query_rank or 0)
+        plain, rotary = (
+            torch.arange(len(q.weight)).view(-1, width).tensor_split([self.plain_dim], 1)
+        )
+        return q.pick(torch.cat([plain.flatten(), self._in_halves(rotary).flatten()]))
+
+    def _in_halves(self, rows: Tensor) -> Tensor:
+        """The kernels' order of rotary dimensions. Reordering queries and keys alike keeps scores."""
+        return torch.cat([rows[..., ::2], rows[..., 1::2]], -1) if self.interleaved else rows

@@ -1,0 +1,136 @@
+"""From a name to a model: check the config first, and only then fetch and load the weights."""
+
+import ctypes
+import platform
+from collections.abc import Callable, Mapping
+from contextlib import closing
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+from pydantic import ValidationError
+
+from cluster.checkpoint import fetch_metadata, fetch_weights, is_folder, read_json
+from cluster.config import ServeConfig
+from cluster.errors import StartupError
+from cluster.fingerprint import DUMMY_WEIGHTS, file_hashes, fingerprint
+from worker.collectives import Collectives
+from worker.kernels.interface import Kernels
+from worker.models.decoder import Decoder
+from worker.models.families import FAMILIES, WRAPPERS
+from worker.models.family import Family
+from worker.models.interface import Model
+from worker.models.shard import Shard
+from worker.models.weights import DummyWeights, FileWeights, Weights
+
+_DTYPES = ("bfloat16", "float16", "float32")
+
+
+@dataclass(frozen=True)
+class ModelSpec:
+    """What is known of a model before its weights are read."""
+
+    folder: Path
+    fields: Mapping[str, Any]  # config.json as it is
+    family: Family
+    dtype: torch.dtype
+    max_positions: int
+
+
+def inspect_model(config: ServeConfig) -> ModelSpec:
+    """Raises StartupError for a model that cannot be served, or not as configured."""
+    folder = fetch_metadata(config)
+    fields = read_json(folder / "config.json")
+    kind, text = _text_fields(config.model, fields)
+    try:
+        family = FAMILIES[kind].model_validate(text)
+        max_positions = family.max_positions
+        layers = [family.layer(index) for index in range(family.num_hidden_layers)]
+    except (ValueError, TypeError, ZeroDivisionError) as error:
+        raise StartupError(
+            f"the config.json of {config.model!r} is not supported: {_describe(error)}"
+        ) from error
+
+    most = min(family.vocab_size, *(block.body.max_ranks for layer in layers for block in layer))
+    if config.tensor_parallel_size > most:
+        raise StartupError(
+            f"the model {config.model!r} has too few heads for {config.tensor_parallel_size} "
+            f"ranks: --tensor-parallel-size can be from 1 to {most}"
+        )
+    if (config.max_model_len or 0) > max_positions:
+        raise StartupError(
+            f"--max-model-len {config.max_model_len} is more than the {max_positions} positions "
+            f"of the model {config.model!r}"
+        )
+    stored = text.get("dtype") or text.get("torch_dtype")
+    automatic = stored if stored in _DTYPES else "bfloat16"
+    dtype = getattr(torch, automatic if config.dtype == "auto" else config.dtype)
+    return ModelSpec(folder, fields, family, dtype, max_positions)
+
+
+def load_model(
+    config: ServeConfig,
+    spec: ModelSpec,
+    kernels: Kernels,
+    collectives: Collectives,
+    progress: Callable[[str], None],
+) -> tuple[Model, str]:
+    """This rank's shard, and the whole model's fingerprint."""
+    family = spec.family
+
+    def build(weights: Weights) -> Decoder:
+        positions = config.max_model_len or spec.max_positions
+        shard = Shard(
+            weights, kernels, collectives.rank, collectives.size, family.hidden_size, positions
+        )
+        return Decoder(family, shard, collectives, progress)
+
+    if config.load_format == "dummy":
+        model, hashes = build(DummyWeights()), [DUMMY_WEIGHTS]
+    else:
+        files = fetch_weights(config, spec.folder, progress)
+        progress("checking weights")
+        hashes = file_hashes(files, from_hub=not is_folder(config))
+        with closing(FileWeights(files, family.num_hidden_layers, family.renames)) as weights:
+            model = build(weights)
+            weights.check_all_read()
+    if platform.libc_ver()[0] == "glibc":
+        ctypes.CDLL(None).malloc_trim(0)  # or it keeps the pages of the unpacked copies
+    return model, fingerprint(spec.fields, str(spec.dtype).removeprefix("torch."), hashes)
+
+
+def _text_fields(model: str, fields: dict[str, Any]) -> tuple[str, dict[str, Any]]:
+    """The family's name and fields, from inside the wrapper if there is one."""
+    supported = f"unquantised {', '.join(sorted([*FAMILIES, *WRAPPERS]))}"
+    kind = str(fields.get("model_type"))
+    if kind in WRAPPERS:
+        inner = fields.get("text_config")
+        if not isinstance(inner, dict):
+            raise StartupError(f"the config.json of {model!r} has no text_config")
+        outer = ("tie_word_embeddings", "dtype", "torch_dtype", "quantization_config")
+        kind = WRAPPERS[kind]
+        fields = inner | {key: fields[key] for key in outer if fields.get(key) is not None}
+    if kind not in FAMILIES:
+        raise StartupError(
+            f"the model {model!r} has the unsupported architecture {kind!r}; supported: {supported}"
+        )
+    if quantization := fields.get("quantization_config") or fields.get("quantization"):
+        method = quantization.get("quant_method") if isinstance(quantization, dict) else None
+        raise StartupError(
+            f"the model {model!r} is quantised{f' ({method})' if method else ''}; "
+            f"supported: {supported}"
+        )
+    return kind, fields
+
+
+def _describe(error: Exception) -> str:
+    if not isinstance(error, ValidationError):
+        return str(error)
+    fault = error.errors()[0]
+    field = ".".join(map(str, fault["loc"]))
+    if fault["type"] == "missing":
+        return f"{field} is missing"
+    if not field:
+        return fault["msg"].removeprefix("Value error, ")
+    return f"{field} is {fault['input']!r:.60} ({fault['msg']})"
