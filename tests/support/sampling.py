@@ -4,8 +4,10 @@ from concurrent.futures import ThreadPoolExecutor
 
 import torch
 import torch.distributed as dist
+from tokenizers import Tokenizer
 
 from cluster.layout import split
+from tests.support.checkpoints import tiny_checkpoint
 from worker.collectives import SingleRank, TorchCollectives
 from worker.sampling.batch import ShardedSampler
 from worker.sampling.scan_cpu import CpuScan
@@ -44,3 +46,11 @@ def draw_once(logits, params, folder, size=1, scan=CpuScan, prompt=(0,), output=
         return batch.draw(logits[:, columns].clone(), samplers), batch.counts
 
     return on_ranks(size, logits.shape[1], folder, work, scan)
+
+
+def tokenizer_folder(folder, markers=()):
+    """SmolLM2's tokenizer in `folder`, with `markers` added as Qwen adds its own."""
+    tokenizer = Tokenizer.from_file(str(tiny_checkpoint() / "tokenizer.json"))
+    tokenizer.add_tokens(list(markers))
+    tokenizer.save(str(folder / "tokenizer.json"))
+    return tokenizer

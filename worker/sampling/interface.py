@@ -70,7 +70,7 @@ class BatchSampler(Protocol):
     def release(self, sampler: Sampler) -> None: ...
 
     def prepare(self, samplers: Sequence[Sampler]) -> None:
-        """Called before the forward pass with the samplers of the coming `draw`, to start on masks."""
+        """Called before the forward pass with the coming `draw`'s samplers, to start on masks."""
 
     def draw(self, logits: "Tensor", samplers: Sequence[Sampler]) -> list[Drawn]:
         """One token for each row of this rank's [n, shard], which may be overwritten.

@@ -50,7 +50,7 @@ class CpuScan(Scan):
         """Exact, though it takes logarithms for a few hundred tokens only.
 
         The best logit and the lucky tokens set a score to beat. Other tokens have noise of at most
-        `_UNLUCKY_NOISE`, so they are out of the race unless their logit is within that of the score.
+        `_UNLUCKY_NOISE`, so they can win only if their logit is within that of the score.
         """
         start, best = self.shard.ids.start, int(logits.argmax())
         if not np.isfinite(logits[best]):

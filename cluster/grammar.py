@@ -1,0 +1,268 @@
+"""Turns a request's constraints into a `Grammar` that is known to work, before it is admitted.
+
+A constraint is a tree of rules. It becomes one llguidance document: a Lark grammar for the tree's
+shape, which refers to an inner grammar for each JSON schema and each grammar that a client wrote.
+"""
+
+import json
+import re
+import threading
+import time
+from collections import OrderedDict
+from collections.abc import Mapping, Sequence
+from concurrent.futures import CancelledError, Future, ThreadPoolExecutor
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from llguidance import LLMatcher, regex_to_lark
+from llguidance.gbnf_to_lark import gbnf_to_lark, is_lark_syntax
+
+from cluster.errors import RequestError
+from cluster.request import Grammar
+from cluster.vocabulary import Vocabulary, load_vocabulary
+
+MAX_GRAMMAR_BYTES = 256 * 1024
+MAX_COMPILE_SECONDS = 10.0
+MAX_WHITESPACE = 32
+
+_WHITESPACE = rf"[ \t\n\r]{{1,{MAX_WHITESPACE}}}"
+_ANY_TEXT = "/(?s:.*)/"
+_CACHED_GRAMMARS = 256
+_COMPILE_THREADS = 2
+_MAX_MESSAGE = 400
+
+
+@dataclass(frozen=True)
+class Json:
+    """A JSON value. Its schema is the root of its own `$ref`s."""
+
+    schema: Mapping[str, Any] | bool
+
+
+@dataclass(frozen=True)
+class Regex:
+    pattern: str
+
+
+@dataclass(frozen=True)
+class Choice:
+    options: Sequence[str]
+
+
+@dataclass(frozen=True)
+class Ebnf:
+    """A grammar in GBNF or Lark."""
+
+    text: str
+
+
+@dataclass(frozen=True)
+class Text:
+    """A literal. Markers in it, such as <tool_call>, are tokens if the tokenizer has them."""
+
+    text: str
+
+
+@dataclass(frozen=True)
+class Space:
+    """Up to `MAX_WHITESPACE` characters of whitespace, or none."""
+
+
+@dataclass(frozen=True)
+class Until:
+    """Free text, up to and including a literal."""
+
+    marker: str
+
+
+@dataclass(frozen=True)
+class Repeat:
+    part: "Rule"
+    least: int = 0
+    most: int | None = None
+
+
+class Series:
+    def __init__(self, *parts: "Rule") -> None:
+        self.parts = parts
+
+
+class OneOf:
+    def __init__(self, *parts: "Rule") -> None:
+        self.parts = parts
+
+
+Rule = Json | Regex | Choice | Ebnf | Text | Space | Until | Repeat | Series | OneOf
+
+
+class GrammarCompiler:
+    """Safe to share between threads. Requests for one grammar share one compilation."""
+
+    def __init__(self, model_folder: Path, timeout: float = MAX_COMPILE_SECONDS) -> None:
+        self._folder = model_folder
+        self._timeout = timeout
+        self._vocabulary: Vocabulary | None = None
+        self._lock = threading.Lock()
+        self._jobs: OrderedDict[str, Future[Grammar]] = OrderedDict()
+        # A compilation cannot be interrupted, so a caller that gives up leaves it running here,
+        # where the pool's size bounds the harm.
+        self._pool = ThreadPoolExecutor(_COMPILE_THREADS, "grammar-compile")
+
+    def compile(self, rule: Rule, param: str) -> Grammar:
+        """Blocks. Raises `RequestError`, which names `param` as the field at fault."""
+        try:
+            job = self._job(_Draft(rule, self._load().markers).text())
+            try:
+                return job.result(self._timeout)
+            except (TimeoutError, CancelledError):
+                if not job.cancel():
+                    raise self._too_slow() from None
+                message = "the server is busy compiling other grammars"
+                raise RequestError(message, param=param, status=503, retry_after=1) from None
+        except RecursionError:
+            raise RequestError(f"{param} is nested too deeply", param=param) from None
+        except ValueError as error:
+            reason = str(error).replace("<non-verbose/>", "").strip()[:_MAX_MESSAGE]
+            raise RequestError(f"{param} cannot be enforced: {reason}", param=param) from None
+
+    def _load(self) -> Vocabulary:
+        with self._lock:
+            if self._vocabulary is None:
+                self._vocabulary = load_vocabulary(self._folder)
+            return self._vocabulary
+
+    def _job(self, draft: str) -> Future[Grammar]:
+        with self._lock:
+            job = self._jobs.pop(draft, None)
+            if job is None or job.cancelled():
+                job = self._pool.submit(self._check, draft)
+            self._jobs[draft] = job
+            if len(self._jobs) > _CACHED_GRAMMARS:
+                self._jobs.popitem(last=False)
+            return job
+
+    def _check(self, draft: str) -> Grammar:
+        started = time.monotonic()
+        grammars = json.loads(draft)
+        for grammar in grammars:
+            if "gbnf" in grammar:
+                grammar["lark_grammar"] = _lark_of_gbnf(grammar.pop("gbnf"))
+        source = json.dumps({"grammars": grammars}, separators=(",", ":"))
+        matcher = self._load().matcher(source)
+        matcher.compute_bitmask()  # finds a grammar that cannot even begin
+        if matcher.is_error():
+            raise ValueError(matcher.get_error().replace("NoExtensionBias", "no text matches it"))
+        if time.monotonic() - started > self._timeout:  # or a retry would find it in the cache
+            raise self._too_slow()
+        return Grammar(source)
+
+    def _too_slow(self) -> ValueError:
+        return ValueError(f"it takes more than {self._timeout:g} seconds to compile")
+
+
+class _Draft:
+    """A rule tree as llguidance's grammars, but for GBNF, which is slow to convert."""
+
+    def __init__(self, rule: Rule, markers: Mapping[str, int]) -> None:
+        self._markers = markers
+        self._definitions: dict[str, str] = {}  # a Lark head for each body
+        self._inner: dict[str, str] = {}  # a name for each inner grammar's JSON member
+        self._start = self._expression(rule)
+
+    def text(self) -> str:
+        lines = [
+            # Forcing lets llguidance tokenise a literal itself, and it then fails on one that
+            # spells a special token.
+            '%llguidance {"no_forcing": true}',
+            f"start: {self._start}",
+            *(f"{head}: {body}" for body, head in self._definitions.items()),
+        ]
+        members = {_member("lark_grammar", "\n".join(lines)): "output", **self._inner}
+        text = ",".join(f'{{"name":"{name}",{member}}}' for member, name in members.items())
+        size = len(text.encode())
+        if size > MAX_GRAMMAR_BYTES:
+            raise ValueError(f"its {size} bytes are over the limit of {MAX_GRAMMAR_BYTES}")
+        return f"[{text}]"
+
+    def _expression(self, rule: Rule) -> str:
+        match rule:
+            case Json(schema):
+                return self._refer("json_schema", _with_bounded_whitespace(schema))
+            case Ebnf(text):
+                return self._refer("lark_grammar" if is_lark_syntax(text) else "gbnf", text)
+            case Regex(pattern):
+                return _regex(pattern)
+            case Choice(options):
+                # One terminal: as separate ones, a long list would overflow the parser's rows.
+                return self._define("CHOICE", _alternatives([json.dumps(o) for o in options]))
+            case Text(text):
+                return " ".join(self._literal(text)) or '""'
+            case Space():
+                return f"/{_WHITESPACE}/?"
+            case Until(marker):
+                first, *rest = self._literal(marker)
+                lazy = "[lazy]" if first.startswith('"') else ""
+                return " ".join([self._define("until", f"{_ANY_TEXT} {first}", lazy), *rest])
+            case Repeat(part, least, most):
+                once = self._define("part", self._expression(part))
+                return f"{once}{{{least},{'' if most is None else most}}}"
+            case Series():
+                return " ".join(self._expression(part) for part in rule.parts) or '""'
+            case OneOf():
+                return self._define("one", _alternatives([self._expression(p) for p in rule.parts]))
+
+    def _define(self, kind: str, body: str, attributes: str = "") -> str:
+        # The comment keeps equal bodies of different kinds apart.
+        head = f"{kind}_{len(self._definitions)}{attributes}"
+        return self._definitions.setdefault(f"{body} // {kind}", head).removesuffix(attributes)
+
+    def _refer(self, kind: str, content: object) -> str:
+        return "@" + self._inner.setdefault(_member(kind, content), f"part_{len(self._inner)}")
+
+    def _literal(self, text: str) -> list[str]:
+        present = sorted((each for each in self._markers if each in text), key=len, reverse=True)
+        pieces = re.split(f"({'|'.join(map(re.escape, present))})", text) if present else [text]
+        return [
+            f"<[{self._markers[piece]}]>" if piece in self._markers else json.dumps(piece)
+            for piece in pieces
+            if piece
+        ]
+
+
+def _member(key: str, value: object) -> str:
+    compact = json.dumps(value, ensure_ascii=False, allow_nan=False, separators=(",", ":"))
+    return f'"{key}":{compact}'
+
+
+def _regex(pattern: str) -> str:
+    if (len(pattern) - len(pattern.rstrip("\\"))) % 2:  # regex_to_lark would drop it in silence
+        raise ValueError("the regex ends in a lone backslash")
+    return f"/{regex_to_lark(pattern, use_ascii='dw')}/" if pattern else '""'
+
+
+def _alternatives(expressions: list[str]) -> str:
+    if not expressions:
+        raise ValueError("there is nothing to choose from")
+    return " | ".join(expressions)
+
+
+def _with_bounded_whitespace(schema: Mapping[str, Any] | bool) -> dict[str, Any]:
+    fields = {"allOf": [schema]} if isinstance(schema, bool) else schema
+    options = fields.get("x-guidance", {})
+    if not isinstance(options, Mapping):
+        raise ValueError("x-guidance must be an object")
+    return {**fields, "x-guidance": {**options, "whitespace_pattern": _WHITESPACE}}
+
+
+def _lark_of_gbnf(text: str) -> str:
+    try:
+        lark = gbnf_to_lark(text)
+    except RecursionError:
+        raise
+    except Exception as error:  # the converter raises nothing more specific
+        raise ValueError(f"it is neither Lark nor valid GBNF: {error}") from error
+    # Lark's lexer is greedy and GBNF has none, so `[a-z]+ "s"` would never end. A grammar without
+    # recursion can be one terminal, which has no such seams.
+    whole = re.sub(r"(?m)^start:", "start: WHOLE_GRAMMAR_\nWHOLE_GRAMMAR_:", lark, count=1)
+    return lark if LLMatcher.validate_grammar(whole) else whole
