@@ -1,0 +1,53 @@
+"""What the interpreter hides: that the kernels compile for an H100, fit it, and compile once."""
+
+import json
+import subprocess
+import sys
+from collections import Counter
+from pathlib import Path
+
+import pytest
+import torch
+from triton.runtime.jit import JITFunction
+
+from tests.support.gpu import H100
+from worker.kernels import cuda
+from worker.kernels.cuda import attention, delta, experts, rotary, router, rowwise
+from worker.kernels.select import select_kernels
+
+
+@pytest.fixture(scope="module")
+def compiled():
+    command = [sys.executable, "-m", "tests.worker.kernels.cuda.compile_all"]
+    done = subprocess.run(command, cwd=Path(__file__).parents[4], capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr
+    return [json.loads(line) for line in done.stdout.splitlines()]
+
+
+@pytest.mark.slow
+def test_every_kernel_compiles_and_fits(compiled):
+    written = {
+        name
+        for module in (attention, delta, experts, rotary, router, rowwise)
+        for name, value in vars(module).items()
+        if isinstance(value, JITFunction) and name.endswith("_kernel")
+    }
+    assert {entry["kernel"] for entry in compiled} == written
+    for entry in compiled:
+        assert entry["shared"] <= H100.shared_bytes, entry
+
+
+@pytest.mark.slow
+def test_batches_of_other_sizes_compile_nothing_new(compiled):
+    counts = Counter((entry["layer"], entry["kernel"]) for entry in compiled)
+    # Two products, each with tiles for few tokens and for many.
+    assert counts.pop(("deepseek-v3 experts", "_product_kernel")) == 4
+    assert set(counts.values()) == {1}
+
+
+@pytest.mark.skipif(torch.cuda.is_available(), reason="there is a GPU")
+def test_without_a_gpu_the_fallback_says_why():
+    with pytest.raises(cuda.Unavailable):
+        cuda.load(torch.device("cuda"), torch.bfloat16)
+    kernels = select_kernels(torch.device("cuda"), torch.bfloat16, 1, "auto")
+    assert "no CUDA device" in kernels.description

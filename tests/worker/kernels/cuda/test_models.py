@@ -1,0 +1,69 @@
+"""Whole tiny models through the CUDA back end, with decode steps replayed."""
+
+from functools import partial
+from unittest.mock import patch
+
+import pytest
+import torch
+from triton.runtime.jit import JITFunction
+
+from cluster.config import ServeConfig
+from tests.support.checkpoints import FAMILIES, tiny_checkpoint
+from tests.support.gpu import H100, assert_close, make_batch, rerun
+from tests.support.models import VOCAB
+from worker.collectives import SingleRank
+from worker.kernels.cuda.kernels import CudaKernels
+from worker.models import inspect_model, load_model
+
+BLOCK = 16
+# (row, tokens cached, new tokens). The last two steps are replayed, the first of them with padding.
+STEPS = [
+    [(0, 0, 1), (1, 0, 2), (2, 0, 25)],
+    [(0, 1, 1), (1, 2, 1), (2, 25, 2)],
+    [(2, 27, 1), (0, 2, 1), (1, 3, 1)],
+    [(2, 28, 1)],
+]
+
+
+def prepare(family, kernels):
+    """The model, and its eager forward pass over a cache of NaNs, with that cache's tables."""
+    config = ServeConfig(model=str(tiny_checkpoint(family, vocab_size=VOCAB)), dtype="float32")
+    model, _ = load_model(config, inspect_model(config), kernels, SingleRank(), lambda _: None)
+    slots = torch.arange(7, device=kernels.device)
+    stores = [model.new_store(lane, len(slots), BLOCK) for lane in range(len(model.lanes))]
+    for store in stores:
+        store.write(slots, [part.fill_(torch.nan) for part in store.read(slots)])
+    table = torch.tensor([[5, 2], [1, 4], [6, 3], [0, 0]], dtype=torch.int32).to(kernels.device)
+    return model, partial(model.forward, stores=stores), (table,) * len(stores)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("dtype", [torch.float32])
+@pytest.mark.parametrize("family", ["gemma3_text", "deepseek_v3", "qwen3_5_moe_text"])
+@torch.inference_mode()
+def test_logits_equal_the_reference(kernels, reference, family):
+    model, forward, tables = prepare(family, kernels)
+    expected_model, expected_forward, _ = prepare(family, reference)
+    # The interpreter is too slow to record the smaller sizes too.
+    with patch("worker.kernels.cuda.graphs.recorded_sizes", lambda _: [4]):
+        forward = kernels.accelerate(forward, tables, 4)
+    for chunks in STEPS:
+        batch = make_batch(chunks, tables, torch.randint(VOCAB, (sum(c[2] for c in chunks),)))
+        assert_close(model.logits(forward(batch)), expected_model.logits(expected_forward(batch)))
+    assert forward.replayed_steps == 2
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("family", FAMILIES)
+def test_a_step_never_reads_the_device_or_gives_it_host_memory(family):
+    """Either would break a graph. Meta tensors have no values, so any read of one raises."""
+    launches = []
+
+    def launch(kernel, *args, **kwargs):
+        launches.append({arg.device.type for arg in args if isinstance(arg, torch.Tensor)})
+
+    kernels = CudaKernels(torch.device("meta"), torch.bfloat16, H100, rerun)
+    model, forward, tables = prepare(family, kernels)
+    with patch.object(JITFunction, "run", launch):
+        assert forward(make_batch(STEPS[1], tables)).shape == (4, model.hidden_size)
+    assert set().union(*launches) == {"meta"}

@@ -1,0 +1,44 @@
+"""The tuned path for NVIDIA GPUs: Triton kernels, cuBLAS through torch, and graphs for decode."""
+
+import os
+from importlib.util import find_spec
+
+import torch
+
+from worker.kernels.interface import Kernels
+
+
+class Unavailable(Exception):
+    """This device cannot run the tuned kernels. The message says why."""
+
+
+def load(device: torch.device, dtype: torch.dtype) -> Kernels:
+    """The kernels for `device`, which every thread that uses them must make its current device."""
+    if not torch.cuda.is_available():
+        raise Unavailable("torch sees no CUDA device")
+    if torch.version.hip:
+        raise Unavailable("they are written for NVIDIA GPUs")
+    if find_spec("triton") is None:
+        raise Unavailable("Triton is not installed")
+    properties = torch.cuda.get_device_properties(device)
+    if properties.major < 8:
+        raise Unavailable(f"{properties.name} is older than compute capability 8.0")
+
+    # Fused multiply-adds are Triton's default up to 3.9, which warns unless one chooses.
+    os.environ.setdefault("TRITON_DEFAULT_FP_FUSION", "1")
+    # Importing these imports Triton.
+    from worker.kernels.cuda.graphs import GraphRecorder
+    from worker.kernels.cuda.kernels import CudaKernels
+    from worker.kernels.cuda.tiling import Card
+
+    card = Card(properties.multi_processor_count, properties.shared_memory_per_block_optin)
+    kernels = CudaKernels(device, dtype, card, GraphRecorder(device))
+    probe = torch.ones((1, 16), device=device)
+    try:
+        # Triton builds its launchers with the host's C compiler, which slim images lack.
+        with torch.cuda.device(device):
+            kernels.rms_norm(probe.to(dtype), probe[0], 1e-6)
+    except Exception as error:
+        reason = str(error).strip().partition("\n")[0] or type(error).__name__
+        raise Unavailable(f"Triton cannot launch a kernel: {reason}") from error
+    return kernels

@@ -1,0 +1,245 @@
+"""Gated DeltaNet in three launches: convolve all tokens, keep the last inputs, and run the rule.
+
+The rule walks each sequence's tokens in order with the state in registers, for decode and prefill
+alike. The state's columns do not interact, so a head is spread over several programs.
+"""
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from worker.kernels.cuda.rowwise import activate
+from worker.kernels.cuda.tiling import ceil_div, power_of_two
+from worker.kernels.interface import Batch, DeltaOp, RecurrentStore
+
+_STATE_COLUMNS = 16
+_VARYING = ["positions", "table", "table_stride"]
+
+
+@triton.jit
+def _channels(
+    head: tl.tensor,
+    PART: tl.constexpr,
+    KEY_HEADS: tl.constexpr,
+    KEY_DIM: tl.constexpr,
+    VALUES: tl.constexpr,
+    PADDED: tl.constexpr,
+) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
+    """A key head's query (part 0), key (1) or values (2): where they are in a token's row, where
+    in the head's stored inputs, and which of the PADDED exist."""
+    size = VALUES if PART == 2 else KEY_DIM
+    within = tl.arange(0, PADDED)
+    return PART * KEY_HEADS * KEY_DIM + head * size + within, PART * KEY_DIM + within, within < size
+
+
+@triton.jit(do_not_specialize=[*_VARYING, "token_rows"])
+def _convolve_kernel(
+    qkv: tl.tensor,
+    history: tl.tensor,
+    positions: tl.tensor,
+    table: tl.tensor,
+    table_stride: tl.tensor,
+    qkv_stride: tl.tensor,
+    slot_stride: tl.tensor,
+    head_stride: tl.tensor,
+    token_rows: tl.tensor,
+    taps: tl.tensor,
+    out: tl.tensor,
+    KEY_HEADS: tl.constexpr,
+    KEY_DIM: tl.constexpr,
+    VALUES: tl.constexpr,  # channels for each key head
+    PADDED: tl.constexpr,
+    KEPT: tl.constexpr,  # the convolution's width - 1
+) -> None:
+    token, head = tl.program_id(0).to(tl.int64), tl.program_id(1)
+    row = tl.load(token_rows + token)
+    position = tl.load(positions + token)
+    # How many of the KEPT inputs before this one are in this step. Padding shares a row, but
+    # stays at position 0.
+    recent = position * 0
+    for back in tl.static_range(1, KEPT + 1):
+        neighbour = tl.load(token_rows + token - back, token >= back, -1)
+        recent += ((neighbour == row) & (position >= back)).to(tl.int32)
+    slot = tl.load(table + row.to(tl.int64) * table_stride).to(tl.int64)
+    stored = history + slot * slot_stride + head.to(tl.int64) * head_stride
+    for PART in tl.static_range(3):
+        channels, kept, inside = _channels(head, PART, KEY_HEADS, KEY_DIM, VALUES, PADDED)
+        mixed = tl.zeros([PADDED], tl.float32)
+        for back in tl.static_range(KEPT + 1):
+            if back <= recent:
+                x = tl.load(qkv + (token - back) * qkv_stride + channels, inside, 0.0)
+                x = x.to(tl.float32)
+            else:
+                x = tl.load(stored + kept * KEPT + (KEPT - back + recent), inside, 0.0)
+                x = tl.where(position > recent, x, 0.0)
+            mixed += x * tl.load(taps + channels * (KEPT + 1) + (KEPT - back), inside, 0.0)
+        mixed = activate(mixed, "silu")
+        if PART < 2:
+            mixed *= tl.rsqrt(tl.sum(mixed * mixed, 0) + 1e-6)
+        tl.store(out + token * (KEY_HEADS * (2 * KEY_DIM + VALUES)) + channels, mixed, inside)
+
+
+@triton.jit(do_not_specialize=[*_VARYING, "query_starts", "rows"])
+def _remember_kernel(
+    qkv: tl.tensor,
+    history: tl.tensor,
+    positions: tl.tensor,
+    table: tl.tensor,
+    table_stride: tl.tensor,
+    qkv_stride: tl.tensor,
+    slot_stride: tl.tensor,
+    head_stride: tl.tensor,
+    query_starts: tl.tensor,
+    rows: tl.tensor,
+    KEY_HEADS: tl.constexpr,
+    KEY_DIM: tl.constexpr,
+    VALUES: tl.constexpr,
+    PADDED: tl.constexpr,
+    KEPT: tl.constexpr,
+    KEPT_PADDED: tl.constexpr,
+) -> None:
+    """A launch of its own, since all of the convolution must first read the old inputs."""
+    sequence, head = tl.program_id(0), tl.program_id(1)
+    start = tl.load(query_starts + sequence).to(tl.int64)
+    length = tl.load(query_starts + sequence + 1) - start
+    resumed = tl.load(positions + start) > 0
+    slot = tl.load(table + tl.load(rows + sequence).to(tl.int64) * table_stride).to(tl.int64)
+    stored = history + slot * slot_stride + head.to(tl.int64) * head_stride
+    ages = tl.arange(0, KEPT_PADDED)[None, :]
+    source = length - KEPT + ages  # a token of this step, or negative for a stored one
+    for PART in tl.static_range(3):
+        channels, kept, present = _channels(head, PART, KEY_HEADS, KEY_DIM, VALUES, PADDED)
+        inside = present[:, None] & (ages < KEPT)
+        targets = stored + kept[:, None] * KEPT + ages
+        near = tl.load(
+            qkv + (start + source) * qkv_stride + channels[:, None], inside & (source >= 0), 0.0
+        )
+        far = tl.where(resumed, tl.load(targets + length, inside & (source < 0), 0.0), 0.0)
+        tl.debug_barrier()  # the inputs shift in place, between threads
+        tl.store(targets, near.to(tl.float32) + far, inside)
+
+
+@triton.jit
+def _softplus(x: tl.tensor) -> tl.tensor:
+    # log(1 + small) loses the digits of `small`, and slow decays live in them: use the series.
+    small = tl.exp(-tl.abs(x))
+    series = small * (1.0 - small * (0.5 - small * (1.0 / 3.0 - small * 0.25)))
+    return tl.maximum(x, 0.0) + tl.where(small < 0.03, series, tl.log(1.0 + small))
+
+
+@triton.jit(do_not_specialize=[*_VARYING, "query_starts", "rows", "a", "b", "a_stride", "b_stride"])
+def _rule_kernel(
+    mixed: tl.tensor,
+    states: tl.tensor,
+    out: tl.tensor,
+    a: tl.tensor,
+    b: tl.tensor,
+    a_log: tl.tensor,
+    dt_bias: tl.tensor,
+    positions: tl.tensor,
+    query_starts: tl.tensor,
+    rows: tl.tensor,
+    table: tl.tensor,
+    table_stride: tl.tensor,
+    a_stride: tl.tensor,
+    b_stride: tl.tensor,
+    slot_stride: tl.tensor,
+    head_stride: tl.tensor,
+    query_scale: tl.tensor,
+    KEY_HEADS: tl.constexpr,
+    GROUP: tl.constexpr,
+    KEY_DIM: tl.constexpr,
+    KEY_PADDED: tl.constexpr,
+    VALUE_DIM: tl.constexpr,
+    COLUMNS: tl.constexpr,
+) -> None:
+    head = tl.program_id(1)
+    key_head = head // GROUP
+    sequence = tl.num_programs(2) - 1 - tl.program_id(2)  # prefills are longest: start them first
+    start = tl.load(query_starts + sequence)
+    end = tl.load(query_starts + sequence + 1)
+    slot = tl.load(table + tl.load(rows + sequence).to(tl.int64) * table_stride).to(tl.int64)
+    dims = tl.arange(0, KEY_PADDED)[:, None]
+    columns = tl.program_id(0) * COLUMNS + tl.arange(0, COLUMNS)[None, :]
+    is_dim, is_column = dims < KEY_DIM, columns < VALUE_DIM
+    cells = states + slot * slot_stride + key_head.to(tl.int64) * head_stride
+    cells += (head % GROUP * KEY_DIM + dims) * VALUE_DIM + columns
+    state = tl.where(tl.load(positions + start) > 0, tl.load(cells, is_dim & is_column, 0.0), 0.0)
+    rate, bias = -tl.exp(tl.load(a_log + head)), tl.load(dt_bias + head)
+    for step in tl.range(start, end, num_stages=3):
+        token = tl.cast(step, tl.int64)
+        row = mixed + token * (KEY_HEADS * (2 * KEY_DIM + GROUP * VALUE_DIM))
+        query = tl.load(row + key_head * KEY_DIM + dims, is_dim, 0.0)
+        key = tl.load(row + (KEY_HEADS + key_head) * KEY_DIM + dims, is_dim, 0.0)
+        value = tl.load(row + 2 * KEY_HEADS * KEY_DIM + head * VALUE_DIM + columns, is_column, 0.0)
+        beta = tl.sigmoid(tl.load(b + token * b_stride + head).to(tl.float32))
+        state *= tl.exp(
+            rate * _softplus(tl.load(a + token * a_stride + head).to(tl.float32) + bias)
+        )
+        state += key * (beta * (value - tl.sum(state * key, 0)[None, :]))
+        result = tl.sum(state * query, 0)[None, :] * query_scale
+        targets = out + (token * (KEY_HEADS * GROUP) + head) * VALUE_DIM + columns
+        tl.store(targets, result.to(out.dtype.element_ty), is_column)
+    tl.store(cells, state, is_dim & is_column)
+
+
+def gated_delta(
+    qkv: Tensor, a: Tensor, b: Tensor, op: DeltaOp, store: RecurrentStore, batch: Batch
+) -> Tensor:
+    tokens, sequences = qkv.shape[0], batch.rows.shape[0]
+    group, kept = op.value_heads // op.key_heads, op.conv.shape[1] - 1
+    table = batch.tables[op.lane]
+    history, states = store.conv[:, :, op.layer], store.state[:, :, op.layer]
+    inputs = (
+        qkv,
+        history,
+        batch.positions,
+        table,
+        table.stride(0),
+        qkv.stride(0),
+        history.stride(0),
+        history.stride(1),
+    )
+    shape = {
+        "KEY_HEADS": op.key_heads,
+        "KEY_DIM": op.key_dim,
+        "VALUES": group * op.value_dim,
+        "PADDED": power_of_two(max(op.key_dim, group * op.value_dim)),
+        "KEPT": kept,
+    }
+    mixed = qkv.new_empty(qkv.shape, dtype=torch.float32)
+    _convolve_kernel[(tokens, op.key_heads)](
+        *inputs, batch.token_rows, op.conv, mixed, **shape, num_warps=2
+    )
+    _remember_kernel[(sequences, op.key_heads)](
+        *inputs, batch.query_starts, batch.rows, **shape, KEPT_PADDED=power_of_two(kept)
+    )
+    out = qkv.new_empty((tokens, op.value_heads * op.value_dim))
+    _rule_kernel[(ceil_div(op.value_dim, _STATE_COLUMNS), op.value_heads, sequences)](
+        mixed,
+        states,
+        out,
+        a,
+        b,
+        op.a_log,
+        op.dt_bias,
+        batch.positions,
+        batch.query_starts,
+        batch.rows,
+        table,
+        table.stride(0),
+        a.stride(0),
+        b.stride(0),
+        states.stride(0),
+        states.stride(1),
+        op.key_dim**-0.5,
+        KEY_HEADS=op.key_heads,
+        GROUP=group,
+        KEY_DIM=op.key_dim,
+        KEY_PADDED=power_of_two(op.key_dim),
+        VALUE_DIM=op.value_dim,
+        COLUMNS=_STATE_COLUMNS,
+        num_warps=1,  # sums over the key then need no barrier
+    )
+    return out

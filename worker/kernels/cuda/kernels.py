@@ -1,0 +1,81 @@
+"""The kernel interface on a GPU. Plain products, the weights' layout and the stores are torch's.
+
+Nothing that a step calls may wait for the device or copy from the host, inherited methods included:
+either would fail while a graph is recorded.
+"""
+
+import torch
+from torch import Tensor
+
+from worker.kernels.cuda import attention, delta, experts, router, rowwise
+from worker.kernels.cuda.graphs import Recorder, ReplayedForward
+from worker.kernels.cuda.paging import Pages
+from worker.kernels.cuda.rotary import Rotation, rotate_and_store
+from worker.kernels.cuda.tiling import Card
+from worker.kernels.interface import (
+    Activation,
+    AttentionOp,
+    Batch,
+    DeltaOp,
+    Forward,
+    LatentOp,
+    Packed,
+    RecurrentStore,
+    RouteOp,
+    SlotStore,
+)
+from worker.kernels.reference import TorchKernels
+from worker.kernels.reference.attention import PagedStore
+
+
+class CudaKernels(TorchKernels):
+    """See `Kernels` for what each method does."""
+
+    def __init__(
+        self, device: torch.device, dtype: torch.dtype, card: Card, record: Recorder
+    ) -> None:
+        super().__init__(device, dtype)
+        self.description = "Triton kernels, with CUDA graphs for decode"
+        self._card = card
+        self._record = record
+
+    def gated_linear(self, x: Tensor, weight: Packed, activation: Activation) -> Tensor:
+        return rowwise.gate(self.linear(x, weight), activation)
+
+    def rms_norm(
+        self, x: Tensor, weight: Tensor, eps: float, residual: Tensor | None = None
+    ) -> Tensor:
+        return rowwise.rms_norm(x, weight, eps, residual)
+
+    def attention(self, qkv: Tensor, op: AttentionOp, store: SlotStore, batch: Batch) -> Tensor:
+        assert isinstance(store, PagedStore)
+        keys, values = store.parts
+        pages = Pages(keys[op.layer], values[op.layer], op.head_dim, batch.tables[op.lane])
+        rotation = Rotation(op.rope, 0, op.q_norm, op.k_norm, op.eps)
+        width = op.heads * op.head_dim
+        queries = rotate_and_store(qkv[:, :width], qkv[:, width:], rotation, pages, batch)
+        return attention.attend(queries, pages, batch, op.scale, op.window, self._card)
+
+    def latent_attention(
+        self, queries: Tensor, latent: Tensor, op: LatentOp, store: SlotStore, batch: Batch
+    ) -> Tensor:
+        assert isinstance(store, PagedStore)
+        pages = Pages(store.parts[0][op.layer], None, op.latent_dim, batch.tables[op.lane])
+        queries = rotate_and_store(queries, latent, Rotation(op.rope, op.latent_dim), pages, batch)
+        return attention.attend(queries, pages, batch, op.scale, 0, self._card)
+
+    def route(self, logits: Tensor, op: RouteOp) -> tuple[Tensor, Tensor]:
+        return router.route(logits, op)
+
+    def experts(
+        self, x: Tensor, weight: Packed, chosen: Tensor, shares: Tensor, activation: Activation
+    ) -> Tensor:
+        return experts.run_experts(x, weight, chosen, shares, activation, self._card)
+
+    def gated_delta(
+        self, qkv: Tensor, a: Tensor, b: Tensor, op: DeltaOp, store: RecurrentStore, batch: Batch
+    ) -> Tensor:
+        return delta.gated_delta(qkv, a, b, op, store, batch)
+
+    def accelerate(self, forward: Forward, tables: tuple[Tensor, ...], max_seqs: int) -> Forward:
+        return ReplayedForward(forward, tables, max_seqs, self._record)

@@ -1,0 +1,99 @@
+"""Kernels that treat each row alone: the RMS norm with its residual, and gated activations."""
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from worker.kernels.cuda.tiling import ceil_div, power_of_two
+from worker.kernels.interface import Activation
+
+_GATE_COLUMNS = 1024
+
+
+@triton.jit
+def _norm_kernel(
+    x: tl.tensor,
+    residual: tl.tensor,
+    weight: tl.tensor,
+    out: tl.tensor,
+    x_stride: tl.tensor,
+    residual_stride: tl.tensor,
+    eps: tl.tensor,
+    WIDTH: tl.constexpr,
+    PADDED: tl.constexpr,
+    ADD: tl.constexpr,
+) -> None:
+    row = tl.program_id(0).to(tl.int64)
+    columns = tl.arange(0, PADDED)
+    inside = columns < WIDTH
+    values = tl.load(x + row * x_stride + columns, inside, 0.0).to(tl.float32)
+    if ADD:
+        kept = residual + row * residual_stride + columns
+        total = (values + tl.load(kept, inside, 0.0).to(tl.float32)).to(out.dtype.element_ty)
+        tl.debug_barrier()  # several threads may read an element that one of them now writes
+        tl.store(kept, total, inside)
+        values = total.to(tl.float32)
+    scale = tl.rsqrt(tl.sum(values * values, 0) / WIDTH + eps)
+    normed = values * scale * tl.load(weight + columns, inside, 0.0)
+    tl.store(out + row * WIDTH + columns, normed.to(out.dtype.element_ty), inside)
+
+
+def rms_norm(x: Tensor, weight: Tensor, eps: float, residual: Tensor | None) -> Tensor:
+    rows, width = x.shape
+    out = torch.empty((rows, width), dtype=x.dtype, device=x.device)
+    added = x if residual is None else residual
+    padded = power_of_two(width)
+    _norm_kernel[(rows,)](
+        x,
+        added,
+        weight,
+        out,
+        x.stride(0),
+        added.stride(0),
+        eps,
+        WIDTH=width,
+        PADDED=padded,
+        ADD=residual is not None,
+        num_warps=min(max(padded // 512, 1), 16),
+    )
+    return out
+
+
+@triton.jit
+def activate(x: tl.tensor, ACTIVATION: tl.constexpr) -> tl.tensor:
+    if ACTIVATION == "silu":
+        argument = x
+    else:
+        tl.static_assert(ACTIVATION == "gelu_tanh")
+        # (1 + tanh(z)) / 2 is sigmoid(2z), with z = sqrt(2 / pi) * (x + 0.044715 x³).
+        argument = 1.5957691216057308 * (x + 0.044715 * x * x * x)
+    return x * tl.sigmoid(argument)
+
+
+@triton.jit
+def _gate_kernel(
+    both: tl.tensor,
+    out: tl.tensor,
+    INNER: tl.constexpr,
+    COLUMNS: tl.constexpr,
+    ACTIVATION: tl.constexpr,
+) -> None:
+    row = tl.program_id(0).to(tl.int64)
+    columns = tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS)
+    inside = columns < INNER
+    gates = both + row * (2 * INNER) + columns
+    gate = tl.load(gates, inside, 0.0).to(tl.float32)
+    up = tl.load(gates + INNER, inside, 0.0).to(tl.float32)
+    gated = activate(gate, ACTIVATION) * up
+    tl.store(out + row * INNER + columns, gated.to(out.dtype.element_ty), inside)
+
+
+def gate(both: Tensor, activation: Activation) -> Tensor:
+    """Contiguous [T, 2 * inner], the gate's half first -> [T, inner]."""
+    rows, inner = both.shape[0], both.shape[1] // 2
+    out = both.new_empty((rows, inner))
+    _gate_kernel[(rows, ceil_div(inner, _GATE_COLUMNS))](
+        both, out, INNER=inner, COLUMNS=_GATE_COLUMNS, ACTIVATION=activation
+    )
+    return out
