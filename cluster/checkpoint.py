@@ -157,6 +157,11 @@ def _reporter(title: str, progress: Callable[[str], None]) -> Any:
             if self.total and msg is None:
                 progress(f"{title}: {self.n / self.total:.0%} of {self.total / 1e6:,.0f} MB")
 
+        # With these two, a Xet download uses one bar, not a second for the bytes on the wire.
+        def update_transfer(self, count: int = 1) -> None: ...
+
+        def set_transfer_postfix_str(self, text: str, refresh: bool = False) -> None: ...
+
     return Reporter
 
 
@@ -178,5 +183,5 @@ def _hub_errors(config: ServeConfig) -> Iterator[None]:
     except Exception as error:  # the hub library passes on those of its HTTP and Xet clients
         cause = " ".join(str(error.__cause__ or error).split())[:200]
         raise StartupError(
-            f"the model {model} is not a folder, is not cached, and could not be downloaded: {cause}"
+            f"the model {model} is not a folder or cached, and could not be downloaded: {cause}"
         ) from error

@@ -36,10 +36,11 @@ def file_hashes(files: Sequence[Path], from_hub: bool) -> list[str]:
     """The SHA-256 of each file, so a folder and the hub agree about the same weights."""
 
     def file_hash(path: Path) -> str:
-        path = path.resolve()
-        if from_hub and re.fullmatch("[0-9a-f]{64}", path.name):
-            return path.name  # the hub's cache names a large file by its hash
-        return _remembered_hash(path)
+        # The hub's cache links a large file to a blob named by its SHA-256. Follow one link only:
+        # that blob may itself be a link, to a name from another hash function.
+        if from_hub and path.is_symlink() and re.fullmatch("[0-9a-f]{64}", path.readlink().name):
+            return path.readlink().name
+        return _remembered_hash(path.resolve())
 
     with ThreadPoolExecutor(8) as pool:
         return list(pool.map(file_hash, files))

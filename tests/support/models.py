@@ -1,7 +1,10 @@
 """Runs a model with no engine around it: ranks as threads, and batches built by hand."""
 
+import json
 import random
+import shutil
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack, closing
 from itertools import accumulate
 
 import torch
@@ -24,6 +27,15 @@ def random_tokens(count, seed=0):
     return [generator.randrange(3, VOCAB) for _ in range(count)]
 
 
+def edited_copy(folder, parent, fields=None, without=()):
+    """A copy of a checkpoint under `parent`, with config fields dropped and then set."""
+    copy = shutil.copytree(folder, parent / "copy")
+    config = json.loads((copy / "config.json").read_text())
+    kept = {key: value for key, value in config.items() if key not in without}
+    (copy / "config.json").write_text(json.dumps(kept | (fields or {})))
+    return copy
+
+
 def load(folder, collectives=None, kernels="torch", **options):
     """(model, fingerprint)"""
     collectives = collectives or SingleRank()
@@ -39,15 +51,12 @@ def on_ranks(size, work):
         return [work(SingleRank())]
     store = dist.HashStore()
 
-    def run(rank):
-        collectives = TorchCollectives(store, rank, size, CPU, "127.0.0.1", 60)
-        try:
-            return work(collectives)
-        finally:
-            collectives.close()
+    def join(rank):
+        return TorchCollectives(store, rank, size, CPU, "127.0.0.1", 60)
 
-    with ThreadPoolExecutor(size) as pool:
-        return list(pool.map(run, range(size)))
+    with ExitStack() as stack, ThreadPoolExecutor(size) as pool:
+        ranks = [stack.enter_context(closing(rank)) for rank in pool.map(join, range(size))]
+        return list(pool.map(work, ranks))
 
 
 class Stepper:
@@ -66,8 +75,8 @@ class Stepper:
             self.stores.append(store)
             self.tables.append(torch.cat([order, order.new_zeros(width)]).view(-1, width).int())
 
-    def step(self, counts):
-        """Run `counts[row]` more tokens of each sequence: {row: this rank's logits for them}."""
+    def batch(self, counts):
+        """The next `counts[row]` tokens of each sequence."""
         rows = sorted((row for row, count in enumerate(counts) if count), key=counts.__getitem__)
         places = [(row, self.done[row] + i) for row in rows for i in range(counts[row])]
         lengths = [counts[row] for row in rows]
@@ -77,7 +86,7 @@ class Stepper:
         def ints(values):
             return torch.tensor(list(values), dtype=torch.int32)
 
-        batch = Batch(
+        return Batch(
             token_ids=ints(self.sequences[row][position] for row, position in places),
             positions=ints(position for _, position in places),
             token_rows=ints(row for row, _ in places),
@@ -89,12 +98,17 @@ class Stepper:
             max_query_len=max(lengths),
             max_context_len=max(self.done[row] for row in rows),
         )
+
+    def step(self, counts):
+        """Run such a batch: {row: this rank's logits for its tokens}."""
+        batch = self.batch(counts)
+        rows, lengths = batch.rows.tolist(), batch.query_starts.diff().tolist()
         logits = self.model.logits(self.model.forward(batch, self.stores)).float().clone()
         return dict(zip(rows, logits.split(lengths), strict=True))
 
 
 def model_logprobs(folder, sequences, ranks=1, chunks=(4096,), **options):
-    """Each sequence's [tokens, vocabulary]. Sequence i takes chunks[i], chunks[i + 1], ... a step."""
+    """Each sequence's [tokens, vocabulary]. Sequence i steps by chunks[i], chunks[i + 1], ..."""
 
     def work(collectives):
         stepper = Stepper(load(folder, collectives, **options)[0], sequences)

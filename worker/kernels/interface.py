@@ -47,11 +47,11 @@ class SlotStore(Protocol):
     """One lane's memory on one rank. Its pages are touched only as slots are used.
 
     The portable form of n slots is a list of contiguous tensors [n, heads, layers, ...], the same
-    for every back end, so that blocks travel by head. A lane that every rank holds whole has 1 head.
+    for every back end, so that blocks travel by head. A lane that all ranks hold whole has 1 head.
     - keys and values: two tensors [n, K, layers, B, D]
     - latent: one tensor [n, 1, layers, B, latent + rotary]
     - recurrent: [n, key heads, layers, ...] for the convolution and for the state
-    `read` and `write` may run on another thread during a step, on slots which that step leaves alone.
+    `read` and `write` may run on another thread during a step, on slots that it leaves alone.
     """
 
     def read(self, slots: Tensor) -> list[Tensor]:
@@ -201,12 +201,15 @@ class Kernels(Protocol):
     def experts(
         self, x: Tensor, weight: Packed, chosen: Tensor, shares: Tensor, activation: Activation
     ) -> Tensor:
-        """Each token's sum over its experts: [T, hidden], int32 [T, k], float32 [T, k] -> [T, hidden]."""
+        """Each token's weighted sum over its experts.
+
+        [T, hidden], int32 [T, k] and float32 [T, k] -> [T, hidden].
+        """
 
     def gated_delta(
         self, qkv: Tensor, a: Tensor, b: Tensor, op: DeltaOp, store: "RecurrentStore", batch: Batch
     ) -> Tensor:
-        """The causal convolution with SiLU, then the gated delta rule; both states move on in place.
+        """A causal convolution with SiLU, then the gated delta rule; both states move on in place.
 
         Queries and keys are L2-normalised (x * rsqrt(sum(x²) + 1e-6)), and queries scaled by
         key_dim ** -0.5. The decay is exp(-exp(a_log) * softplus(a + dt_bias)), and beta is

@@ -1,4 +1,4 @@
-"""One rank's shard of a decoder of any family: embeddings, a stack of blocks, and the output head."""
+"""One rank's shard of a decoder of any family: embeddings, a stack of blocks, the output head."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import replace

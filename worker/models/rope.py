@@ -55,7 +55,7 @@ class Rope(BaseModel):
         return 1 + 0.1 * strength * math.log(max(self.factor, 1))
 
     def table(self, head_dim: int, positions: int) -> Tensor:
-        """[positions, R], cosines then sines. Models were trained on float32 angles, so these are."""
+        """[positions, R], cosines then sines. The angles are float32, as in training."""
         dim = int(head_dim * self.partial_rotary_factor)
         speeds = 1 / self.rope_theta ** (torch.arange(0, dim, 2, dtype=torch.float32) / dim)
         speeds = torch.lerp(speeds, speeds / self.factor, self._stretched(speeds))
@@ -63,7 +63,7 @@ class Rope(BaseModel):
         return torch.cat([angles.cos(), angles.sin()], 1).mul_(self._amplitude())
 
     def _stretched(self, speeds: Tensor) -> Tensor:
-        """How far each pair of dimensions is slowed down, from 0 (not at all) to 1 (by `factor`)."""
+        """How far each pair of dimensions is slowed, from 0 (not at all) to 1 (by `factor`)."""
         turns = speeds * (self.original_max_position_embeddings / math.tau)  # in the old context
         if self.rope_type == "llama3":
             band = max(self.high_freq_factor - self.low_freq_factor, 1e-6)

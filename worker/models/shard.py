@@ -52,8 +52,8 @@ class Shard:
         return self.weights.has(self.prefix + name)
 
     def share(self, width: int) -> slice:
-        """This rank's part of an inner dimension, in multiples of 8 where that can be."""
-        unit = 8 if width % 8 == 0 and width >= 8 * self.size else 1
+        """This rank's part of an inner dimension, in multiples of 8 if that stays nearly even."""
+        unit = 8 if width % 8 == 0 and width >= 64 * self.size else 1
         return span(split(width // unit, self.rank, self.size), unit)
 
     def matrix(self, name: str, shape: tuple[int, ...], *part: slice) -> Tensor:
@@ -80,7 +80,7 @@ class Shard:
         return self.kernels.pack(torch.cat([part.weight for part in parts]), bias)
 
     def output(self, name: str, inputs: int, part: slice, bias: bool = False) -> Packed:
-        """A projection back to the hidden state. The ranks' results are summed, so one adds the bias."""
+        """A projection back to the hidden state. Ranks sum their results, so one adds the bias."""
         weight = self.matrix(f"{name}.weight", (self.hidden, inputs), ALL, part)
         offset = self._bias(name, self.hidden, ALL) if bias else None
         return self.kernels.pack(weight, offset if self.rank == 0 else None)

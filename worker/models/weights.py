@@ -80,7 +80,7 @@ class FileWeights:
         )
 
     def check_all_read(self) -> None:
-        """A tensor left over means that the model is not the one we ran, so answers would be off."""
+        """A tensor left over is a part of the model that would silently not run."""
         if self._unread:
             stored = self._places[min(self._unread)][1]
             raise StartupError(

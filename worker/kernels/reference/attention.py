@@ -60,7 +60,7 @@ def _attend(
     store: PagedStore,
     batch: Batch,
 ) -> Tensor:
-    """Store `fresh` ([T, K, D] each), then attend with the first part as keys, the last as values."""
+    """Store `fresh` ([T, K, D] each), then attend. The first is the keys, the last the values."""
     table, block = batch.tables[op.lane], store.block
     caches = [part[op.layer].flatten(0, 1) for part in store.parts]  # [slots * B, K, D]
 

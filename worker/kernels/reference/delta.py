@@ -87,7 +87,7 @@ def _recur(
 def _chunk(
     state: Tensor, q: Tensor, k: Tensor, v: Tensor, log_decay: Tensor, beta: Tensor
 ) -> tuple[Tensor, Tensor]:
-    """A token's update u depends on the earlier ones linearly: one triangular solve finds them all."""
+    """Each token's u depends linearly on the earlier ones, so one triangular solve finds all."""
     since_start = log_decay.cumsum(-2)
     between = (since_start - since_start.mT).tril().exp().tril()  # [i, j]: the decay from j to i
     from_start = since_start.exp()

@@ -1,4 +1,4 @@
-"""The kernel interface in plain torch. A tuned back end subclasses it and overrides what it tunes."""
+"""The kernel interface in plain torch. A tuned back end overrides what it tunes."""
 
 from typing import Literal, NamedTuple
 

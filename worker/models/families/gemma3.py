@@ -1,8 +1,8 @@
 """Gemma 3: windowed layers between full ones, each kind with its own rope, and four norms a layer.
 
 Gemma multiplies its embeddings by sqrt(hidden_size). Here the residual stream is kept that much
-smaller instead, which the norms make up for exactly. The embeddings can then stay tied to the output
-head, and the stream's very large values stay within float16.
+smaller instead, which the norms make up for exactly. The embeddings can then stay tied to the
+output head, and the stream's very large values stay within float16.
 """
 
 from dataclasses import replace

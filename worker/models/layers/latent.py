@@ -1,7 +1,7 @@
 """Multi-head latent attention (MLA). Ranks split the query heads, and all hold the same latent.
 
-The latent is never expanded to keys and values. The key expansion is applied to the queries instead,
-and the value expansion to the result.
+The latent is never expanded to keys and values. The key expansion is applied to the queries
+instead, and the value expansion to the result.
 """
 
 from collections.abc import Sequence
@@ -98,5 +98,5 @@ class LatentAttention:
         return q.pick(torch.cat([plain.flatten(), self._in_halves(rotary).flatten()]))
 
     def _in_halves(self, rows: Tensor) -> Tensor:
-        """The kernels' order of rotary dimensions. Reordering queries and keys alike keeps scores."""
+        """Rotary dimensions in the kernels' order. Scores stay, as queries and keys move alike."""
         return torch.cat([rows[..., ::2], rows[..., 1::2]], -1) if self.interleaved else rows
