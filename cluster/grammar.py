@@ -7,29 +7,28 @@ shape, which refers to an inner grammar for each JSON schema and each grammar th
 import json
 import re
 import threading
-import time
 from collections import OrderedDict
 from collections.abc import Mapping, Sequence
-from concurrent.futures import CancelledError, Future, ThreadPoolExecutor
+from concurrent.futures import CancelledError, Future, ThreadPoolExecutor, wait
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from llguidance import LLMatcher, regex_to_lark
-from llguidance.gbnf_to_lark import gbnf_to_lark, is_lark_syntax
+from llguidance import regex_to_lark
+from llguidance.gbnf_to_lark import is_lark_syntax
 
 from cluster.errors import RequestError
+from cluster.grammar_check import Checker
 from cluster.request import Grammar
-from cluster.vocabulary import Vocabulary, load_vocabulary
 
 MAX_GRAMMAR_BYTES = 256 * 1024
-MAX_COMPILE_SECONDS = 10.0
+MAX_COMPILE_SECONDS = 5.0
 MAX_WHITESPACE = 32
 
 _WHITESPACE = rf"[ \t\n\r]{{1,{MAX_WHITESPACE}}}"
 _ANY_TEXT = "/(?s:.*)/"
 _CACHED_GRAMMARS = 256
-_COMPILE_THREADS = 2
+_CHECKERS = 2  # so that one slow grammar holds up no other
 _MAX_MESSAGE = 400
 
 
@@ -97,45 +96,48 @@ Rule = Json | Regex | Choice | Ebnf | Text | Space | Until | Repeat | Series | O
 
 
 class GrammarCompiler:
-    """Safe to share between threads. Requests for one grammar share one compilation."""
+    """Safe to share between threads. Requests for one grammar share one compilation.
+
+    Its child processes start when they are first needed, and end with it or with this process.
+    """
 
     def __init__(self, model_folder: Path, timeout: float = MAX_COMPILE_SECONDS) -> None:
         self._folder = model_folder
         self._timeout = timeout
-        self._vocabulary: Vocabulary | None = None
         self._lock = threading.Lock()
+        self._markers: Mapping[str, int] | None = None
         self._jobs: OrderedDict[str, Future[Grammar]] = OrderedDict()
-        # A compilation cannot be interrupted, so a caller that gives up leaves it running here,
-        # where the pool's size bounds the harm.
-        self._pool = ThreadPoolExecutor(_COMPILE_THREADS, "grammar-compile")
+        self._pool = ThreadPoolExecutor(_CHECKERS, "grammar-compile")
+        self._idle: list[Checker] = []
 
     def compile(self, rule: Rule, param: str) -> Grammar:
         """Blocks. Raises `RequestError`, which names `param` as the field at fault."""
         try:
-            job = self._job(_Draft(rule, self._load().markers).text())
-            try:
-                return job.result(self._timeout)
-            except (TimeoutError, CancelledError):
-                if not job.cancel():
-                    raise self._too_slow() from None
-                message = "the server is busy compiling other grammars"
-                raise RequestError(message, param=param, status=503, retry_after=1) from None
+            job = self._job(_Draft(rule, self._load_markers()).text())
+            if wait([job], 2 * self._timeout).not_done:
+                job.cancel()  # only if it has not begun; one that has ends within the timeout
+            return job.result()
+        except CancelledError:
+            message = "the server is busy compiling other grammars"
+            raise RequestError(message, param=param, status=503, retry_after=1) from None
         except RecursionError:
             raise RequestError(f"{param} is nested too deeply", param=param) from None
         except ValueError as error:
             reason = str(error).replace("<non-verbose/>", "").strip()[:_MAX_MESSAGE]
             raise RequestError(f"{param} cannot be enforced: {reason}", param=param) from None
 
-    def _load(self) -> Vocabulary:
+    def _load_markers(self) -> Mapping[str, int]:
         with self._lock:
-            if self._vocabulary is None:
-                self._vocabulary = load_vocabulary(self._folder)
-            return self._vocabulary
+            if self._markers is None:
+                self._idle.append(Checker(self._folder))
+                self._markers = self._idle[0].markers
+            return self._markers
 
     def _job(self, draft: str) -> Future[Grammar]:
         with self._lock:
             job = self._jobs.pop(draft, None)
-            if job is None or job.cancelled():
+            # A refusal is not kept: a busy machine may have caused it.
+            if job is None or job.cancelled() or (job.done() and job.exception()):
                 job = self._pool.submit(self._check, draft)
             self._jobs[draft] = job
             if len(self._jobs) > _CACHED_GRAMMARS:
@@ -143,22 +145,15 @@ class GrammarCompiler:
             return job
 
     def _check(self, draft: str) -> Grammar:
-        started = time.monotonic()
-        grammars = json.loads(draft)
-        for grammar in grammars:
-            if "gbnf" in grammar:
-                grammar["lark_grammar"] = _lark_of_gbnf(grammar.pop("gbnf"))
-        source = json.dumps({"grammars": grammars}, separators=(",", ":"))
-        matcher = self._load().matcher(source)
-        matcher.compute_bitmask()  # finds a grammar that cannot even begin
-        if matcher.is_error():
-            raise ValueError(matcher.get_error().replace("NoExtensionBias", "no text matches it"))
-        if time.monotonic() - started > self._timeout:  # or a retry would find it in the cache
-            raise self._too_slow()
-        return Grammar(source)
-
-    def _too_slow(self) -> ValueError:
-        return ValueError(f"it takes more than {self._timeout:g} seconds to compile")
+        with self._lock:
+            self._idle = [checker for checker in self._idle if checker.alive]
+            idle = self._idle.pop() if self._idle else None
+        checker = idle or Checker(self._folder)
+        try:
+            return Grammar(checker.check(draft, self._timeout))
+        finally:
+            with self._lock:
+                self._idle.append(checker)
 
 
 class _Draft:
@@ -253,16 +248,3 @@ def _with_bounded_whitespace(schema: Mapping[str, Any] | bool) -> dict[str, Any]
     if not isinstance(options, Mapping):
         raise ValueError("x-guidance must be an object")
     return {**fields, "x-guidance": {**options, "whitespace_pattern": _WHITESPACE}}
-
-
-def _lark_of_gbnf(text: str) -> str:
-    try:
-        lark = gbnf_to_lark(text)
-    except RecursionError:
-        raise
-    except Exception as error:  # the converter raises nothing more specific
-        raise ValueError(f"it is neither Lark nor valid GBNF: {error}") from error
-    # Lark's lexer is greedy and GBNF has none, so `[a-z]+ "s"` would never end. A grammar without
-    # recursion can be one terminal, which has no such seams.
-    whole = re.sub(r"(?m)^start:", "start: WHOLE_GRAMMAR_\nWHOLE_GRAMMAR_:", lark, count=1)
-    return lark if LLMatcher.validate_grammar(whole) else whole

@@ -1,9 +1,10 @@
 """Compiled grammars accept what their rules say, and a bad one is a 400 that names its field."""
 
 import json
-import threading
+import time
 from concurrent.futures import ThreadPoolExecutor
 
+import psutil
 import pytest
 
 from cluster import grammar as g
@@ -128,10 +129,9 @@ def nested(depth):
     ],
 )
 def test_a_bad_grammar_is_refused_with_its_cause(plain, rule, cause):
-    for _ in range(2):  # the second verdict comes from the cache
-        with pytest.raises(RequestError, match=cause) as refusal:
-            plain.compiler.compile(rule, "response_format")
-        assert (refusal.value.status, refusal.value.param) == (400, "response_format")
+    with pytest.raises(RequestError, match=cause) as refusal:
+        plain.compiler.compile(rule, "response_format")
+    assert (refusal.value.status, refusal.value.param) == (400, "response_format")
 
 
 def test_a_checkpoint_without_a_tokenizer_refuses_grammars(tmp_path):
@@ -147,20 +147,31 @@ def test_equal_requests_share_one_compilation(plain):
         assert len({id(grammar) for grammar in pool.map(compile_one, range(8))}) == 1
 
 
-def test_slow_compilations_are_refused_and_hold_up_no_cached_grammar(plain, monkeypatch):
-    compiler, finish = g.GrammarCompiler(plain.folder, timeout=0.5), threading.Event()
+@pytest.mark.slow
+def test_a_grammar_that_overflows_the_stack_is_refused(plain):
+    chain = {str(i): {"$ref": f"#/$defs/{i + 1}"} for i in range(7000)}
+    with pytest.raises(RequestError, match="too deep"):
+        plain.compiler.compile(g.Json({"$ref": "#/$defs/0", "$defs": chain}), "field")
+    assert plain.accepts(g.Text("still here"), "still here")
+
+
+@pytest.mark.slow
+def test_slow_grammars_are_stopped_and_hold_up_no_cached_one(plain):
+    before = set(psutil.Process().children())
+    compiler = g.GrammarCompiler(plain.folder, timeout=0.3)
     cached = compiler.compile(g.Text("a"), "field")
-    monkeypatch.setattr(g, "gbnf_to_lark", lambda text: finish.wait(60) and 'start: "a"')
 
-    def status(text):
-        with pytest.raises(RequestError) as refusal:
-            compiler.compile(g.Ebnf(text), "field")
-        return refusal.value.status
+    def refusal(number):
+        with pytest.raises(RequestError) as refused:
+            compiler.compile(g.Regex("a?" * 100_000 + str(number)), "field")
+        return refused.value
 
-    try:
-        assert [status(text) for text in "abc"] == [400, 400, 503]
+    with ThreadPoolExecutor(10) as pool:
+        pending = [pool.submit(refusal, number) for number in range(10)]
+        time.sleep(0.1)
         assert compiler.compile(g.Text("a"), "field") is cached
-    finally:
-        finish.set()
-    assert status("a") == 400
-    assert compiler.compile(g.Ebnf("c"), "field").source
+    refusals = [each.result() for each in pending]
+    assert {each.status for each in refusals} == {400, 503}
+    assert all("seconds" in each.message for each in refusals if each.status == 400)
+    assert set(psutil.Process().children()) <= before
+    assert compiler.compile(g.Text("b"), "field").source
