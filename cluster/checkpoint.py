@@ -12,7 +12,7 @@ from pathlib import Path, PurePosixPath
 from typing import Any
 
 from huggingface_hub import errors, hf_hub_download, snapshot_download
-from tqdm import tqdm
+from tqdm import tqdm  # type: ignore[import-untyped]
 
 from cluster.config import ServeConfig
 from cluster.errors import StartupError

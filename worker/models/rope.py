@@ -42,7 +42,9 @@ class Rope(BaseModel):
         given = {key: value for key, value in (fields or {}).items() if value is not None}
         if "original_max_position_embeddings" in given and "yarn" in given.values():
             given.setdefault("factor", max_positions / given["original_max_position_embeddings"])
-        return cls(**{"original_max_position_embeddings": max_positions} | defaults | given)
+        return cls.model_validate(
+            {"original_max_position_embeddings": max_positions, **defaults, **given}
+        )
 
     @property
     def reach(self) -> int:
