@@ -61,7 +61,7 @@ class ServeConfig(BaseModel):
     dtype: Literal["auto", "bfloat16", "float16", "float32"] = "auto"
     """The type of the weights and the KV cache; bf16, fp16 and fp32 work too."""
     device: Literal["auto", "cpu", "cuda"] = "auto"
-    """Where ranks run; auto is cuda if the cluster has GPUs or can add them."""
+    """Where ranks run; auto is cuda if any node of the cluster has a GPU."""
     kernels: Literal["auto", "torch"] = "auto"
     """The tuned kernels for the device, or the plain torch reference."""
     max_model_len: int | None = Field(default=None, ge=2)

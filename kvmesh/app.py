@@ -1,0 +1,86 @@
+"""Builds the Serve application: gateways in front, and groups behind them."""
+
+import os
+from collections.abc import Mapping
+from typing import Any
+
+from ray import serve
+from ray.serve.schema import LoggingConfig
+
+from cluster.config import ServeConfig
+from kvmesh.autoscaler import autoscaling_config
+from kvmesh.capacity import Capacity, fit
+from kvmesh.ingress import Gateway
+from kvmesh.settings import load_config, with_absolute_paths
+from worker.group import RETIRE_SLACK_SECONDS, Group, GroupSpec
+
+# Folders are left out: one that suits the launching machine may not exist on the nodes.
+_HUB_SETTINGS = (
+    "HF_ENDPOINT",
+    "HF_HUB_OFFLINE",
+    "HF_HUB_DOWNLOAD_TIMEOUT",
+    "HF_HUB_ETAG_TIMEOUT",
+    "HF_HUB_DISABLE_XET",
+    "HF_HUB_DISABLE_TELEMETRY",
+    "HF_XET_HIGH_PERFORMANCE",
+)
+# The gateway bounds its own queues and answers 429; Serve must never queue in front of it.
+_UNBOUNDED_REQUESTS = 1_000_000
+
+
+def build_app(args: Mapping[str, Any] | ServeConfig) -> serve.Application:
+    """The application for `serve.run`, `serve run`, `serve deploy` and KubeRay.
+
+    `args` are the settings of `kvmesh serve`. Where to listen and which cluster to join are then
+    Serve's business, but `host` should repeat it: it decides whether a keyless /admin is open.
+    """
+    if isinstance(args, ServeConfig):
+        args = args.model_dump(exclude_unset=True)
+    return bind(with_absolute_paths(load_config(args)), Capacity.of_cluster())
+
+
+def bind(
+    config: ServeConfig, capacity: Capacity, group_class: type[Group] = Group
+) -> serve.Application:
+    placed = fit(config, capacity)
+    environment = _hub_environment()
+    reserved = {"CPU": placed.rank.cpus, "GPU": placed.rank.gpus}
+    bundle = {kind: amount for kind, amount in reserved.items() if amount}
+    common: dict[str, Any] = {
+        "ray_actor_options": {"num_cpus": 0},
+        "graceful_shutdown_wait_loop_s": 0.1,
+        "graceful_shutdown_timeout_s": config.drain_timeout + RETIRE_SLACK_SECONDS,
+        "health_check_timeout_s": config.health_timeout,
+        "logging_config": LoggingConfig(log_level="WARNING", enable_access_log=False),
+    }
+    groups = serve.deployment(
+        name="Group",
+        placement_group_bundles=[bundle] * config.tensor_parallel_size,
+        placement_group_strategy="PACK",
+        autoscaling_config=autoscaling_config(config, updating=capacity.serving),
+        # Starting the new group first lets it take over the old one's cache, but with no room for
+        # it the update would wait forever.
+        max_surge_percent=1 if placed.spare_group else 0,
+        health_check_period_s=1,
+        **common,
+    )(group_class)
+    gateways = serve.deployment(
+        name="Gateway",
+        num_replicas=config.gateways,
+        max_ongoing_requests=_UNBOUNDED_REQUESTS,
+        max_surge_percent=100,
+        health_check_period_s=2,
+        **common,
+    )(serve.ingress()(Gateway))
+    spec = GroupSpec(config, placed.device, placed.rank.cpus, placed.rank.gpus, environment)
+    return gateways.bind(config, environment, groups.bind(spec))
+
+
+def _hub_environment() -> dict[str, str]:
+    """Passed as arguments: a Ray runtime environment would show the token in the dashboard."""
+    from huggingface_hub import get_token
+
+    environment = {name: os.environ[name] for name in _HUB_SETTINGS if name in os.environ}
+    if token := get_token():
+        environment["HF_TOKEN"] = token
+    return environment

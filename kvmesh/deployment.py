@@ -1,0 +1,169 @@
+"""Deploys the application on a connected Ray cluster, follows its start, and takes it down."""
+
+import time
+from collections.abc import Callable
+
+import httpx
+import ray
+from ray import serve
+from ray.exceptions import RayError, RayTaskError
+from ray.serve.context import _get_global_client
+from ray.serve.exceptions import RayServeException
+from ray.serve.schema import ApplicationStatus, ApplicationStatusOverview
+
+from cluster.config import ServeConfig
+from cluster.errors import StartupError
+from cluster.messages import GroupState
+from cluster.registry import GroupRecord, Registry
+from kvmesh.app import bind
+from kvmesh.capacity import Capacity, fit
+from kvmesh.terminal import Terminal, base_url
+from worker.group import RETIRE_SLACK_SECONDS
+
+APP_NAME = "kvmesh"
+_POLL_SECONDS = 0.2
+_WATCH_SECONDS = 5.0
+# The proxy of a joined cluster may be out of this machine's reach, so the wait is short.
+_HEALTH_SECONDS = 10.0
+# How long Ray may take to find or add nodes for the next group.
+_PLACEMENT_SECONDS = 900
+
+
+class Deployment:
+    def __init__(self, config: ServeConfig, terminal: Terminal) -> None:
+        self._config = config
+        self._terminal = terminal
+        self._registry = Registry(APP_NAME)
+
+    def run(self, stop_asked: Callable[[], bool], stop_insisted: Callable[[], bool]) -> None:
+        if stop_asked():
+            return
+        capacity = Capacity.of_cluster()
+        fit(self._config, capacity)  # refuse before anything is started
+        with self._terminal.step("Starting Ray Serve"):
+            self._start_serve()
+            self._deploy(capacity)
+        served = False
+        try:
+            with self._terminal.step("Starting the groups"):
+                groups = self._wait_until_ready(stop_asked)
+            if groups is not None:
+                served = True
+                self._terminal.ready(self._config, groups)
+                self._watch(stop_asked)
+        except RayError as error:
+            raise StartupError(f"lost the Ray cluster: {type(error).__name__}") from error
+        except StartupError:
+            self._remove_from_joined_cluster()
+            raise
+        if served:
+            with self._terminal.step("Draining; interrupt again to stop at once"):
+                self._drain(stop_insisted)
+        else:
+            self._remove_from_joined_cluster()
+
+    def _start_serve(self) -> None:
+        config = self._config
+        try:
+            serve.start(
+                proxy_location="HeadOnly" if config.address is None else "EveryNode",
+                http_options={"host": config.host, "port": config.port},
+                logging_config={"log_level": "WARNING", "enable_access_log": False},
+            )
+        except RayTaskError as error:
+            raise StartupError(
+                f"cannot listen on {config.host}:{config.port}: {error.cause}"
+            ) from None
+        # Where Serve was running already it keeps its address, and that decides who can reach us.
+        actual = _get_global_client().http_config  # type: ignore[union-attr]
+        self._config = config.model_copy(update={"host": actual.host, "port": actual.port})
+
+    def _deploy(self, capacity: Capacity) -> None:
+        self._registry.forget()
+        target = serve.RunTarget(bind(self._config, capacity), name=APP_NAME)
+        try:
+            serve.run_many(
+                [target],
+                wait_for_ingress_deployment_creation=False,
+                wait_for_applications_running=False,
+            )
+        except RayServeException as error:
+            cause = error.cause if isinstance(error, RayTaskError) else error
+            raise StartupError(f"Ray Serve refused the application: {cause}") from None
+
+    def _wait_until_ready(self, stop_asked: Callable[[], bool]) -> list[GroupRecord] | None:
+        last_busy = time.monotonic()
+        while not stop_asked():
+            if failure := self._registry.failure():
+                raise StartupError(failure)
+            status, groups = self._status(), self._registry.groups()
+            if status.status is ApplicationStatus.DEPLOY_FAILED:
+                messages = [status.message, *(d.message for d in status.deployments.values())]
+                raise StartupError(max(messages, key=len).strip().splitlines()[-1])
+            ready = [group for group in groups if group.listing.state is GroupState.READY]
+            running = status.status is ApplicationStatus.RUNNING
+            # With a short downscale delay, the first group may already be retiring.
+            if running and (ready or groups or self._config.initial_groups == 0):
+                self._wait_for_health()
+                return ready
+            if starting := [group for group in groups if group not in ready]:
+                last_busy = time.monotonic()
+                if starting[0].progress:
+                    self._terminal.progress(starting[0].progress)
+            elif len(ready) < self._config.initial_groups:
+                self._await_room(time.monotonic() - last_busy)
+            time.sleep(_POLL_SECONDS)
+        return None
+
+    def _await_room(self, waited: float) -> None:
+        if waited > _PLACEMENT_SECONDS:
+            raise StartupError(
+                f"the Ray cluster found no room for a group in {_PLACEMENT_SECONDS // 60} minutes; "
+                "see `ray status`"
+            )
+        if waited > 2 * _WATCH_SECONDS and self._config.address is not None:
+            self._terminal.progress("waiting for Ray to find or add a node for a group")
+
+    def _wait_for_health(self) -> None:
+        deadline = time.monotonic() + _HEALTH_SECONDS
+        with httpx.Client(base_url=base_url(self._config), trust_env=False, verify=False) as client:
+            while time.monotonic() < deadline:
+                try:
+                    status = client.get("/health").status_code
+                except httpx.TransportError:
+                    status = None
+                if status == 200 or (status == 503 and self._config.initial_groups == 0):
+                    return
+                time.sleep(_POLL_SECONDS / 4)
+
+    def _watch(self, stop_asked: Callable[[], bool]) -> None:
+        """Until asked to stop, pass on why later groups cannot start, and notice a lost cluster."""
+        checked, shown = time.monotonic(), None
+        while not stop_asked():
+            time.sleep(_POLL_SECONDS)
+            if time.monotonic() - checked > _WATCH_SECONDS:
+                checked = time.monotonic()
+                self._status()
+                if (failure := self._registry.failure()) and failure != shown:
+                    shown = failure
+                    self._terminal.warn(failure)
+
+    def _status(self) -> ApplicationStatusOverview:
+        status = serve.status().applications.get(APP_NAME)
+        if status is None:
+            raise StartupError("the application was deleted from the Ray cluster")
+        return status
+
+    def _drain(self, stop_insisted: Callable[[], bool]) -> None:
+        serve.delete(APP_NAME, _blocking=False)
+        deadline = time.monotonic() + self._config.drain_timeout + RETIRE_SLACK_SECONDS + 5
+        while APP_NAME in serve.status().applications:
+            if stop_insisted() or time.monotonic() > deadline:
+                return
+            time.sleep(_POLL_SECONDS)
+        self._registry.forget()
+
+    def _remove_from_joined_cluster(self) -> None:
+        if self._config.address is not None and ray.is_initialized():
+            serve.delete(APP_NAME, _blocking=False)
+            serve.status()  # the request above is lost if we disconnect before it is sent

@@ -1,0 +1,96 @@
+"""The gateway as a Serve deployment, and its view of the cluster through Ray."""
+
+import asyncio
+import os
+import time
+from collections.abc import Callable, Mapping
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any, TypeVar
+
+from ray import serve
+from ray.serve.handle import DeploymentHandle
+
+from cluster.config import ServeConfig
+from cluster.directory import GroupListing
+from cluster.errors import StartupError
+from cluster.logs import configure_logging
+from cluster.registry import Registry
+
+T = TypeVar("T")
+
+_REPORT_LIFE_SECONDS = 60.0
+
+
+class RayDirectory:
+    def __init__(self, config: ServeConfig, registry: Registry) -> None:
+        self._config = config
+        self._registry = registry
+        # Its own thread: while Ray's head is away these calls hang, and must not block tokenising.
+        self._thread = ThreadPoolExecutor(1, "kvmesh-directory")
+        self._waking: asyncio.Future[None] | None = None
+        self._renewed: dict[str, tuple[bytes, float]] = {}  # each report, and when it last changed
+
+    async def groups(self) -> list[GroupListing]:
+        return [record.listing for record in await self._call(self._registry.groups)]
+
+    async def wake(self) -> None:
+        if self._waking is None or self._waking.done():
+            self._waking = self._call(self._registry.wake)
+
+    async def hold(self, replicas: int | None) -> None:
+        await self._call(self._registry.hold, self._config, replicas)
+
+    async def held(self) -> int | None:
+        return await self._call(self._registry.held, self._config)
+
+    async def exchange(self, gateway: str, report: bytes) -> dict[str, bytes]:
+        return await self._call(self._exchange, gateway, report)
+
+    def _exchange(self, gateway: str, report: bytes) -> dict[str, bytes]:
+        # The stamp makes each renewal differ, so readers can age reports by their own clock.
+        self._registry.share_report(gateway, time.time_ns().to_bytes(8) + report)
+        now, renewed = time.monotonic(), {}
+        for other, stamped in self._registry.reports().items():
+            before, since = self._renewed.get(other, (b"", now))
+            if stamped != before:
+                renewed[other] = stamped, now
+            elif now - since < _REPORT_LIFE_SECONDS:
+                renewed[other] = stamped, since
+            else:
+                self._registry.drop_report(other)
+        self._renewed = renewed
+        return {other: stamped[8:] for other, (stamped, _) in renewed.items() if other != gateway}
+
+    def _call(self, function: Callable[..., T], *args: Any) -> asyncio.Future[T]:
+        return asyncio.get_running_loop().run_in_executor(self._thread, function, *args)
+
+
+class Gateway:
+    async def __init__(  # type: ignore[misc]
+        self, config: ServeConfig, environment: Mapping[str, str], groups: DeploymentHandle
+    ) -> None:
+        """`groups` only makes them part of the application: requests take a stream of our own."""
+        for name, value in environment.items():
+            os.environ.setdefault(name, value)
+        configure_logging(config)
+        # The hub's library reads its settings on import.
+        from router.gateway import create_gateway
+
+        registry = Registry(serve.get_replica_context().app_name)
+        directory = RayDirectory(config, registry)
+        try:
+            self._gateway = await asyncio.to_thread(create_gateway, config, directory)
+        except Exception as error:
+            await asyncio.to_thread(registry.report_start_failure, "a gateway", error)
+            if isinstance(error, StartupError):
+                raise StartupError(str(error)) from None
+            raise
+        await self._gateway.start()
+
+    def __serve_build_asgi_app__(self) -> Any:
+        return self._gateway.app
+
+    async def __del__(self) -> None:
+        """Serve calls this once the requests in flight have ended, or after a failed start."""
+        if hasattr(self, "_gateway"):
+            await self._gateway.stop()

@@ -1,0 +1,105 @@
+"""What `kvmesh serve` prints: a line for each step of the start, then how to use the server."""
+
+import contextlib
+import json
+import re
+import shlex
+from collections.abc import Iterator, Sequence
+from typing import TYPE_CHECKING
+
+from rich.console import Console
+from rich.status import Status
+from rich.text import Text
+
+from cluster.config import ServeConfig
+from cluster.sizes import format_size
+
+if TYPE_CHECKING:
+    from cluster.registry import GroupRecord
+
+
+def base_url(config: ServeConfig) -> str:
+    host = {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(config.host, config.host)
+    return f"http://[{host}]:{config.port}" if ":" in host else f"http://{host}:{config.port}"
+
+
+class Terminal:
+    """On a terminal, progress is one spinning line. In a log, each kind of message is a line."""
+
+    def __init__(self) -> None:
+        self._console = Console(markup=False, highlight=False, emoji=False, soft_wrap=True)
+        self._spinner: Status | None = None
+        self._shown: set[str] = set()
+
+    @contextlib.contextmanager
+    def step(self, text: str) -> Iterator[None]:
+        if not self._console.is_terminal:
+            self._console.print(text)
+            yield
+            return
+        try:
+            with self._console.status(Text(text), refresh_per_second=4) as self._spinner:
+                yield
+        finally:
+            self._spinner = None
+
+    def progress(self, text: str) -> None:
+        text = text[:1].upper() + text[1:]
+        if self._spinner is not None:
+            self._spinner.update(Text(text))
+            return
+        # A download counts up: keep one line for every tenth of it.
+        percent = re.search(r"(\d+)%", text)
+        kind = re.sub(r"[\d.,]+ ?(?:[kKMGT]?i?B\b)?", "", text)
+        kind += str(int(percent[1]) // 10) if percent else ""
+        if kind not in self._shown:
+            self._shown.add(kind)
+            self._console.print(text)
+
+    def warn(self, text: str) -> None:
+        self._console.print(f"warning: {' '.join(text.split())}", style="yellow")
+
+    def ready(self, config: ServeConfig, groups: Sequence["GroupRecord"]) -> None:
+        from router.access import admin_is_closed
+
+        rows = [("Model", config.model_name)]
+        if groups and (info := groups[0].listing.info):
+            ranks = _count(len(info.ranks), "rank")
+            rows += [
+                ("Groups", f"{len(groups)} of {ranks} each, on {info.device} in {info.dtype}"),
+                ("Kernels", info.kernels),
+                (
+                    "KV cache",
+                    f"{info.pool_tokens:,} tokens a group ({format_size(info.pool_bytes)}); "
+                    f"context up to {info.max_model_len:,}",
+                ),
+            ]
+        least, most = config.replica_bounds
+        if config.replicas is None and least != most:
+            rows.append(("Scaling", f"{least} to {most} groups"))
+        self._console.print()
+        for name, value in rows:
+            self._console.print(Text.assemble((f"  {name:<10}", "dim"), value))
+        self._console.print()
+        if admin_is_closed(config):
+            self.warn(
+                f"anyone who can reach {config.host} can use this server, and /admin is closed; "
+                "set --api-key or --admin-key"
+            )
+        self._console.print(Text.assemble("Serving at ", (base_url(config), "bold green")))
+        self._console.print(f"\n  {_curl_line(config)}\n")
+
+
+def _count(number: int, noun: str) -> str:
+    return f"{number} {noun}{'s' * (number != 1)}"
+
+
+def _curl_line(config: ServeConfig) -> str:
+    body = {
+        "model": config.model_name,
+        "messages": [{"role": "user", "content": "Say hello."}],
+        "max_tokens": 64,
+    }
+    url = shlex.quote(f"{base_url(config)}/v1/chat/completions")
+    key = ' -H "Authorization: Bearer $KVMESH_API_KEY"' if config.api_key else ""
+    return f"curl {url}{key} -H 'Content-Type: application/json' -d {shlex.quote(json.dumps(body))}"

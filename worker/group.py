@@ -1,0 +1,250 @@
+"""A group's life as a Serve replica: start the ranks, warm them, watch them, drain them.
+
+Requests never pass through this process, and it never imports torch. The ranks are its own actors,
+so Ray ends them if it dies.
+"""
+
+import asyncio
+import logging
+import math
+import os
+from collections.abc import Mapping
+from dataclasses import asdict, dataclass, field
+from typing import Any, ClassVar
+
+import ray
+from ray import serve
+from ray.exceptions import ActorDiedError, RayActorError, RayError, RayTaskError
+from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
+
+from cluster.config import ServeConfig
+from cluster.directory import GroupListing
+from cluster.errors import StartupError
+from cluster.logs import configure_logging
+from cluster.messages import GroupInfo, GroupState, Load
+from cluster.registry import NAMESPACE, GroupRecord, Registry
+from cluster.scaling import Pressure
+from worker.actor import PULSE_SECONDS, Pulse, RankActor, Site
+from worker.cores import rank_threads
+from worker.placement import RankPlacement
+
+log = logging.getLogger("kvmesh.group")
+
+# What retiring may take beyond `drain_timeout`. Serve must allow for it.
+RETIRE_SLACK_SECONDS = 15.0
+# Groups that retire together must all say so before any picks its heirs.
+_SETTLE_SECONDS = 1.0
+_STOP_SECONDS = 5.0
+_WARM_UP_SECONDS = 20.0
+# Importing torch and packing weights hold the interpreter lock for long stretches.
+_LOADING_PATIENCE_SECONDS = 300.0
+_RANK_THREADS = 32
+
+
+@dataclass(frozen=True)
+class GroupSpec:
+    """What was settled for every group when the application was built."""
+
+    config: ServeConfig
+    device: str
+    cpus: float  # reserved in Ray for each rank
+    gpus: float
+    environment: Mapping[str, str] = field(repr=False)  # hub settings, the token among them
+
+
+class Group:
+    rank_actor: ClassVar[type[RankActor]] = RankActor
+
+    async def __init__(self, spec: GroupSpec) -> None:  # type: ignore[misc]
+        context = serve.get_replica_context()
+        self._spec = spec
+        self._id = context.replica_id.unique_id
+        self._registry = Registry(context.app_name)
+        self._state = GroupState.STARTING
+        self._info: GroupInfo | None = None
+        self._nodes: tuple[str, ...] = ()
+        self._progress = ""
+        self._load = Load()
+        self._steps_reported = 0
+        self._ended: str | None = None  # why the ranks were killed
+        self._announcing = asyncio.Lock()
+        self._ranks: list[Any] = []
+        self._watchers: list[asyncio.Task[None]] = []
+        configure_logging(spec.config)
+        try:
+            await self._start()
+        except Exception as error:
+            cause = error.cause if isinstance(error, RayTaskError) else error
+            # A rank that was killed says nothing of the configuration: Serve just tries again.
+            if self._ended is None and not isinstance(cause, RayActorError):
+                await asyncio.to_thread(self._registry.report_start_failure, "a group", cause)
+            self._end("it could not start")
+            if isinstance(cause, StartupError):
+                raise StartupError(str(cause)) from None
+            raise
+
+    async def check_health(self) -> None:
+        if self._ended is not None:
+            # Serve replaces a replica at once for this error, and only on the third of any other.
+            raise ActorDiedError
+
+    async def record_autoscaling_stats(self) -> dict[str, float]:
+        steps = self._load.counters.steps if self._load.counters else 0
+        worked, self._steps_reported = steps != self._steps_reported, steps
+        return asdict(Pressure.of(self._load, self._spec.config.max_num_seqs, worked))
+
+    async def __del__(self) -> None:
+        """Serve's graceful stop. It also runs after a failure, when there is nothing to drain."""
+        try:
+            if self._ended is None and self._state is GroupState.READY:
+                await self._retire()
+        except (RayError, TimeoutError) as error:
+            log.warning("group %s did not finish draining: %s", self._id, _reason(error))
+        finally:
+            self._end("it retired")
+
+    async def _start(self) -> None:
+        config = self._spec.config
+        self._ranks = [self._spawn(rank) for rank in range(config.tensor_parallel_size)]
+        await self._announce()
+        sites: list[Site] = await asyncio.gather(*(rank.site.remote() for rank in self._ranks))
+        self._nodes = tuple(site.node for site in sites)
+        self._watchers = [asyncio.create_task(self._watch(n)) for n in range(len(sites))]
+        await self._announce()
+
+        placements = await asyncio.to_thread(self._placements, sites)
+        port, *_ = await asyncio.gather(
+            *(
+                rank.create.remote(config, p)
+                for rank, p in zip(self._ranks, placements, strict=True)
+            )
+        )
+        self._info, *_ = await asyncio.gather(
+            *(rank.start.remote(sites[0].host, port) for rank in self._ranks)
+        )
+        donors = await self._peers(GroupState.READY, GroupState.DRAINING)
+        tokens = await self._ranks[0].warm_up.remote(donors, _WARM_UP_SECONDS)
+        self._state = GroupState.READY
+        await self._announce()
+        log.debug("group %s is ready, with %d tokens from its peers", self._id, tokens)
+
+    def _spawn(self, rank: int) -> Any:
+        actor = ray.remote(max_concurrency=_RANK_THREADS, concurrency_groups={"health": 1})
+        return (
+            actor(self.rank_actor)
+            .options(
+                name=self._registry.rank_name(self._id, rank),
+                namespace=NAMESPACE,
+                num_cpus=self._spec.cpus,
+                num_gpus=self._spec.gpus,
+                enable_task_events=False,
+                scheduling_strategy=PlacementGroupSchedulingStrategy(
+                    ray.util.get_current_placement_group(), placement_group_bundle_index=rank
+                ),
+            )
+            .remote(self._registry, self._spec.environment)
+        )
+
+    def _placements(self, sites: list[Site]) -> list[RankPlacement]:
+        """Give each rank its share of a node, leaving room for the groups that may follow."""
+        spec, config = self._spec, self._spec.config
+        kind, each = ("GPU", spec.gpus) if spec.gpus else ("CPU", spec.cpus)
+        nodes = {node["NodeID"]: node["Resources"] for node in ray.nodes() if node["Alive"]}
+        hosts = sum(resources.get(kind, 0) >= each for resources in nodes.values())
+        groups_per_node = math.ceil(config.replica_bounds[1] / max(hosts, 1))
+        placed = [
+            node
+            for record in self._registry.groups()
+            if record.listing.state is not GroupState.DRAINING
+            for node in record.nodes
+        ]
+        placements = []
+        for rank, site in enumerate(sites):
+            resources = nodes[site.node]
+            planned = min(groups_per_node * self._nodes.count(site.node), resources[kind] / each)
+            sharing = max(int(planned), placed.count(site.node), 1)
+            cores = max(1, min(site.cores, int(resources.get("CPU", site.cores))))
+            placements.append(
+                RankPlacement(
+                    group_id=self._id,
+                    rank=rank,
+                    size=len(sites),
+                    node=f"{site.host}/{site.node[-8:]}",
+                    host=site.host,
+                    device=spec.device,
+                    threads=rank_threads(cores, sharing, spec.device, config.cpus_per_rank),
+                    ranks_on_node=sharing,
+                )
+            )
+        return placements
+
+    async def _watch(self, rank: int) -> None:
+        """End the whole group when this rank dies, fails or freezes."""
+        while True:
+            patience = self._spec.config.health_timeout
+            if self._info is None:
+                patience = max(patience, _LOADING_PATIENCE_SECONDS)
+            try:
+                async with asyncio.timeout(PULSE_SECONDS + patience):
+                    pulse: Pulse = await self._ranks[rank].pulse.remote()
+            except (RayError, TimeoutError) as error:
+                reason = f"rank {rank} {_reason(error)}"
+                log.warning("group %s is being replaced: %s", self._id, reason)
+                self._end(reason)
+                return
+            if pulse.load is not None:
+                self._load = pulse.load
+            elif rank == 0 and pulse.progress != self._progress:
+                self._progress = pulse.progress
+                await self._announce()
+
+    async def _retire(self) -> None:
+        self._state = GroupState.DRAINING
+        await self._announce()
+        await asyncio.sleep(_SETTLE_SECONDS)
+        heirs, timeout = await self._peers(GroupState.READY), self._spec.config.drain_timeout
+        async with asyncio.timeout(timeout + _STOP_SECONDS):
+            await self._ranks[0].drain.remote(heirs, timeout)
+        self._stop_watching()
+        async with asyncio.timeout(_STOP_SECONDS):
+            await asyncio.gather(*(rank.stop.remote() for rank in self._ranks))
+
+    def _end(self, reason: str) -> None:
+        """Kill the ranks. That closes the gateways' streams, and takes the group off the list."""
+        if self._ended is None:
+            self._ended = reason
+            self._stop_watching()
+            for rank in self._ranks:
+                ray.kill(rank)
+
+    def _stop_watching(self) -> None:
+        for watcher in self._watchers:
+            watcher.cancel()
+
+    async def _peers(self, *states: GroupState) -> list[str]:
+        """The other groups in those states whose blocks mean the same as ours."""
+        assert self._info is not None
+        ours = self._info.layout
+        return [
+            peer.id
+            for peer in (r.listing for r in await asyncio.to_thread(self._registry.groups))
+            if peer.id != self._id
+            and peer.state in states
+            and peer.info is not None
+            and peer.info.layout.fingerprint == ours.fingerprint
+            and peer.info.layout.block_size == ours.block_size
+        ]
+
+    async def _announce(self) -> None:
+        async with self._announcing:  # or an older record could overtake a newer one
+            listing = GroupListing(self._id, self._state, os.getpid(), self._info)
+            record = GroupRecord(listing, self._nodes, self._progress)
+            await asyncio.to_thread(self._registry.announce, record)
+
+
+def _reason(error: Exception) -> str:
+    if isinstance(error, TimeoutError):
+        return "did not answer in time"
+    if isinstance(error, RayTaskError):
+        return f"failed with {error.cause!r}"
+    return "died"
