@@ -1,0 +1,20 @@
+"""The bounds on one request. They lie above real use, and docs/api.md lists them."""
+
+BODY_BYTES = 16 * 2**20
+NESTING = 128  # levels of arrays and objects in a body
+CHOICES_PER_PROMPT = 128
+PROMPTS = 1024
+CHOICES = 1024  # over all the prompts of a request
+MESSAGES = 16_384  # and parts, or calls, in one message
+TOOLS = 512
+STOP_STRINGS = 64
+STOP_LENGTH = 1024  # characters
+STOP_TOKENS = 1024
+LOGIT_BIASES = 4096
+TOP_LOGPROBS = 20
+SALT_LENGTH = 1024  # characters
+TOKENIZED = 2**21  # tokens, on the routes that no context length bounds
+
+# Work on more than this leaves the event loop. Below it, a thread would cost more than it saves.
+INLINE_BYTES = 4096
+INLINE_SCORES = 256

@@ -1,0 +1,136 @@
+"""Finds a checkpoint's chat templates, and renders them in a sandbox as transformers does."""
+
+import json
+import os
+from collections.abc import Callable, Mapping
+from datetime import datetime
+from pathlib import Path
+from typing import Any, NoReturn
+
+import jinja2
+from jinja2 import nodes
+from jinja2.ext import Extension, loopcontrols
+from jinja2.parser import Parser
+from jinja2.sandbox import ImmutableSandboxedEnvironment, SecurityError
+from jinja2.utils import Namespace
+
+from cluster.errors import StartupError
+from cluster.textfile import read_text
+from router.text.folder import read_settings
+
+
+class TemplateRefusal(Exception):
+    """The template failed on, or objected to, what it was given."""
+
+
+class _GenerationTag(Extension):
+    """`{% generation %}` marks the assistant's text for training. Here it only prints its body."""
+
+    tags = {"generation"}  # noqa: RUF012  (jinja declares it as an instance attribute)
+
+    def parse(self, parser: Parser) -> nodes.Node:
+        line = next(parser.stream).lineno
+        body = parser.parse_statements(("name:endgeneration",), drop_needle=True)
+        return nodes.CallBlock(self.call_method("_print"), [], [], body, lineno=line)
+
+    def _print(self, caller: Callable[[], str]) -> str:
+        return caller()
+
+
+class _PublicNamespace(Namespace):
+    """Refuses names such as `__html__`, which Python or jinja would call outside the sandbox."""
+
+    def __init__(self, /, *args: Any, **kwargs: Any) -> None:
+        super().__init__()
+        for name, value in dict(*args, **kwargs).items():
+            self[name] = value
+
+    def __setitem__(self, name: str, value: Any) -> None:
+        if str(name).startswith("_"):
+            raise SecurityError(f"a namespace may not hold {name!r}")
+        super().__setitem__(name, value)
+
+
+def _raise_exception(message: str) -> NoReturn:
+    raise jinja2.TemplateError(message)
+
+
+def _to_json(
+    value: Any,
+    ensure_ascii: bool = False,
+    indent: int | None = None,
+    separators: tuple[str, str] | None = None,
+    sort_keys: bool = False,
+) -> str:
+    """Unlike jinja's own filter, this keeps the order of keys and does not escape HTML."""
+    return json.dumps(
+        value, ensure_ascii=ensure_ascii, indent=indent, separators=separators, sort_keys=sort_keys
+    )
+
+
+def _sandbox() -> ImmutableSandboxedEnvironment:
+    sandbox = ImmutableSandboxedEnvironment(
+        trim_blocks=True, lstrip_blocks=True, extensions=[_GenerationTag, loopcontrols]
+    )
+    sandbox.filters["tojson"] = _to_json
+    sandbox.globals.update(
+        raise_exception=_raise_exception,
+        strftime_now=lambda pattern: datetime.now().strftime(pattern),
+        namespace=_PublicNamespace,
+        # The class itself would hand out `dict.update` and the like, which change their argument.
+        dict=lambda *args, **kwargs: dict(*args, **kwargs),
+    )
+    return sandbox
+
+
+class Template:
+    def __init__(self, source: str, special_tokens: Mapping[str, str]) -> None:
+        self.source = source
+        self._fixed = {"tools": None, "documents": None, **special_tokens}
+        try:
+            self._compiled = _sandbox().from_string(source)
+        except jinja2.TemplateSyntaxError as error:
+            raise StartupError(
+                f"the chat template is not valid jinja (line {error.lineno}: {error.message}); "
+                "give a working one with --chat-template"
+            ) from error
+
+    def render(self, variables: Mapping[str, Any]) -> str:
+        try:
+            return self._compiled.render({**self._fixed, **variables})
+        except Exception as error:  # a template is a program, and can fail in any way
+            raise TemplateRefusal(str(error) or type(error).__name__) from error
+
+
+def template_sources(folder: Path, override: str | None) -> dict[str, str]:
+    """The templates by name. "default" is for plain chat, "tool_use" for requests with tools.
+
+    `override` is a file, the name of one of the checkpoint's templates, or a template's text.
+    """
+    sources = _checkpoint_sources(folder)
+    if override is None:
+        return sources
+    if override in sources:
+        return {"default": sources[override]}
+    if os.path.isfile(path := os.path.expanduser(override)):
+        return {"default": read_text(Path(path))}
+    if "{{" in override or "{%" in override:
+        return {"default": override}
+    raise StartupError(f"--chat-template {override!r} is neither a file nor a jinja template")
+
+
+def _checkpoint_sources(folder: Path) -> dict[str, str]:
+    files = {path.stem: path for path in (folder / "additional_chat_templates").glob("*.jinja")}
+    if (main := folder / "chat_template.jinja").is_file():
+        files["default"] = main
+    if files:
+        return {name: read_text(path) for name, path in files.items()}
+    for name in ("tokenizer_config.json", "chat_template.json"):
+        match read_settings(folder, name).get("chat_template"):
+            case str(source):
+                return {"default": source}
+            case list(entries):
+                return {entry["name"]: entry["template"] for entry in entries}
+            case dict(named):
+                return named
+    return {}

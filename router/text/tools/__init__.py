@@ -1,0 +1,24 @@
+"""The ways in which models write tool calls. A new one is a file, and a line in `_FORMATS`."""
+
+from router.text.tools.deepseek import DeepSeekV3, DeepSeekV31
+from router.text.tools.format import ToolFormat
+from router.text.tools.hermes import Hermes
+from router.text.tools.llama import Llama3
+from router.text.tools.mistral import MistralArgs, MistralList
+from router.text.tools.qwen_xml import QwenXml
+
+# The first that fits is taken, so a format comes before any whose markers it also uses.
+_FORMATS = (
+    QwenXml(),
+    Hermes(),
+    MistralArgs(),
+    MistralList(),
+    DeepSeekV3(),
+    DeepSeekV31(),
+    Llama3(),
+)
+
+
+def detect_format(template: str) -> ToolFormat | None:
+    """`template` is a chat template's source, with what it rendered for a trial call."""
+    return next((known for known in _FORMATS if known.fits(template)), None)

@@ -1,0 +1,103 @@
+"""The seam for tool-call formats: how calls are recognised, written, enforced and read."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Mapping, Sequence
+
+import msgspec
+
+from cluster.grammar import Json, OneOf, Regex, Repeat, Rule, Series, Text, Until
+from router.text.conversation import JsonObject, Tool, ToolCall
+from router.text.reader import Reader, Steps
+
+_OPEN_ENDED = {"additionalProperties", "patternProperties", "minProperties", "$ref"}
+_COMBINED = {"allOf", "anyOf", "oneOf"}
+
+
+class ToolFormat(ABC):
+    """Calls are written: trigger, opening, a call, any more after a separator each, closing."""
+
+    trigger: str
+    opening = ""
+    separator: str | None = None  # None if the model makes one call at a time
+    closing = ""
+    markers: tuple[str, ...] = ()  # beside the trigger; the parser must see them even if special
+
+    @abstractmethod
+    def fits(self, template: str) -> bool:
+        """Whether a model with this chat template writes this format."""
+
+    @abstractmethod
+    def frame(self, name: str) -> tuple[str, str]:
+        """What stands before and after the arguments of one call."""
+
+    @abstractmethod
+    def read_calls(self, reader: Reader, tools: Mapping[str, Tool]) -> Steps[None]:
+        """Read what follows a trigger. If no call is begun, all of it is given back as text."""
+
+    def arguments_rule(self, schema: JsonObject) -> Rule:
+        return Json(schema)
+
+    def write_arguments(self, arguments: str) -> str:
+        return arguments
+
+    def template_id(self, call_id: str) -> str:
+        """A call's id in a form that the template accepts."""
+        return call_id
+
+    def write(self, call: ToolCall) -> str:
+        before, after = self.frame(call.name)
+        arguments = self.write_arguments(call.arguments)
+        return self.trigger + self.opening + before + arguments + after + self.closing
+
+    def required_rule(self, tools: Sequence[Tool], parallel: bool) -> Rule:
+        """A reply that is nothing but calls."""
+        return series(self.trigger, self._calls_rule(tools, parallel))
+
+    def optional_rule(self, tools: Sequence[Tool], parallel: bool) -> Rule:
+        """Any text, but once it turns to calls they are valid."""
+        calls = Series(Until(self.trigger), self._calls_rule(tools, parallel))
+        return OneOf(Regex("(?s:.*)"), calls)
+
+    def _calls_rule(self, tools: Sequence[Tool], parallel: bool) -> Rule:
+        options = []
+        for tool in tools:
+            before, after = self.frame(tool.name)
+            options.append(series(before, self.arguments_rule(_arguments_schema(tool)), after))
+        call = OneOf(*options)
+        if not parallel or self.separator is None:
+            return series(self.opening, call, self.closing)
+        return series(self.opening, call, Repeat(series(self.separator, call)), self.closing)
+
+    def read(self, reader: Reader, tools: Mapping[str, Tool]) -> Steps[None]:
+        """Read an answer to its end."""
+        while (yield from reader.until((self.trigger,), reader.say)):
+            calls = reader.calls
+            reader.mark()
+            yield from self.read_calls(reader, tools)
+            if reader.calls == calls:
+                reader.rewind()
+                reader.say(self.trigger)
+
+
+def series(*parts: Rule | str) -> Rule:
+    """A `Series` in which strings are literal text."""
+    return Series(*(Text(part) if isinstance(part, str) else part for part in parts if part != ""))
+
+
+def parse_arguments(arguments: str) -> JsonObject:
+    """A call that was cut short, or that holds no object, counts as having no arguments."""
+    try:
+        return msgspec.json.decode(arguments, type=JsonObject)
+    except (msgspec.DecodeError, RecursionError):
+        return {}
+
+
+def _arguments_schema(tool: Tool) -> JsonObject:
+    """A function takes the arguments that it names and no others, unless its schema says so."""
+    schema = {"type": "object", **(tool.parameters or {"properties": {}})}
+    named, required = schema.get("properties"), schema.get("required", [])
+    if not isinstance(named, dict) or schema.keys() & (_OPEN_ENDED | _COMBINED):
+        return schema
+    if isinstance(required, list) and all(str(name) in named for name in required):
+        schema["additionalProperties"] = False
+    return schema
