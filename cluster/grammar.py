@@ -244,7 +244,7 @@ def _alternatives(expressions: list[str]) -> str:
 
 def _with_bounded_whitespace(schema: Mapping[str, Any] | bool) -> dict[str, Any]:
     fields = {"allOf": [schema]} if isinstance(schema, bool) else schema
-    options = fields.get("x-guidance", {})
+    options: object = fields.get("x-guidance", {})
     if not isinstance(options, Mapping):
         raise ValueError("x-guidance must be an object")
     return {**fields, "x-guidance": {**options, "whitespace_pattern": _WHITESPACE}}

@@ -2,8 +2,10 @@
 
 from concurrent.futures import ThreadPoolExecutor
 
+import numpy as np
 import torch
 import torch.distributed as dist
+from scipy import stats
 from tokenizers import Tokenizer
 
 from cluster.layout import split
@@ -54,3 +56,27 @@ def tokenizer_folder(folder, markers=()):
     tokenizer.add_tokens(list(markers))
     tokenizer.save(str(folder / "tokenizer.json"))
     return tokenizer
+
+
+def filtered_probabilities(logits, temperature=1.0, top_k=0, top_p=1.0, min_p=0.0):
+    """The distribution that a draw should follow, stated plainly. Ties favour the lowest id."""
+    weights = (logits.double() / temperature).softmax(0).numpy()
+    kept = np.argsort(-weights, kind="stable")[: top_k or None]
+    shares = weights[kept] / weights[kept].sum()
+    in_nucleus = (shares.cumsum() - shares < top_p) | (top_p == 1)
+    kept = kept[in_nucleus & (shares >= min_p * shares[0])]
+    probabilities = np.zeros_like(weights)
+    probabilities[kept] = weights[kept] / weights[kept].sum()
+    return probabilities
+
+
+def frequencies_fit(tokens, probabilities):
+    """A chi-squared test at the 0.1% level, over up to 20 bins of tokens in order of likelihood."""
+    counts = np.bincount(tokens, minlength=len(probabilities))
+    if counts[probabilities == 0].any():
+        return False
+    order = np.argsort(-probabilities)[: np.count_nonzero(probabilities)]
+    shares = probabilities[order]
+    bins = np.unique((shares.cumsum() - shares) // 0.05, return_inverse=True)[1]
+    observed, expected = np.bincount(bins, counts[order]), np.bincount(bins, shares) * len(tokens)
+    return stats.chisquare(observed, expected).pvalue > 1e-3

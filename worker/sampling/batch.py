@@ -64,6 +64,7 @@ class ShardedSampler:
         own = cast(Sequence[SequenceSampler], samplers)
         GrammarMask.start([sampler.grammar for sampler in own if sampler.grammar])
 
+    @torch.inference_mode()
     def draw(self, logits: Tensor, samplers: Sequence[Sampler]) -> list[Drawn]:
         own = cast(Sequence[SequenceSampler], samplers)
         logits = logits.float()

@@ -14,7 +14,8 @@ from worker.sampling.sampler import FILTERS, SequenceSampler
 from worker.sampling.stages.base import Ranking
 from worker.sampling.stages.filters import TopP
 
-CANDIDATES = 256  # for top_p and min_p, where no top_k says how many can matter
+_CANDIDATES = 256  # for top_p and min_p, where no top_k says how many can matter
+_MORE_CANDIDATES = 4096  # a second try, still far cheaper than sorting the vocabulary
 _FULL_LOGITS_AT_ONCE = 2**22  # bounds the memory of sorting whole rows
 
 
@@ -26,7 +27,10 @@ class Pick:
 
 
 def choose(exchange: Exchange, logits: Tensor, samplers: Sequence[SequenceSampler]) -> list[Pick]:
-    greedy, plain, top, full = [], [], [], []
+    greedy: list[int] = []
+    plain: list[int] = []
+    top: list[int] = []
+    full: list[int] = []
     for row, sampler in enumerate(samplers):
         if not sampler.filters:
             (plain if sampler.temperature else greedy).append(row)
@@ -35,26 +39,40 @@ def choose(exchange: Exchange, logits: Tensor, samplers: Sequence[SequenceSample
 
     # Queue the work of both cheap policies before reading either: a GPU is then waited for once.
     winners = _winners(exchange, logits, samplers, greedy, plain) if greedy or plain else None
-    filtered = _filtered(exchange, logits, samplers, top, whole=False) if top else None
+    count = max((_candidates_for(samplers[row]) for row in top), default=0)
+    outcomes = _filtered(exchange, logits, samplers, top, count) if top else None
 
     picks: dict[int, Pick] = {}
     if winners is not None:
         picks.update(zip(greedy + plain, _best_of_ranks(winners), strict=True))
-    if filtered is not None:
-        for row, (token, peak, undecided) in zip(top, filtered.tolist(), strict=True):
-            if undecided:
-                full.append(row)
-            else:
-                picks[row] = Pick(int(token), peak)
-    full.sort()
-    step = max(1, _FULL_LOGITS_AT_ONCE // exchange.shard.vocab_size)
+    undecided = [] if outcomes is None else _settle(picks, top, outcomes)
+
+    vocab_size = exchange.shard.vocab_size
+    if undecided and vocab_size > 4 * _MORE_CANDIDATES:
+        outcomes = _filtered(exchange, logits, samplers, undecided, _MORE_CANDIDATES)
+        undecided = _settle(picks, undecided, outcomes)
+    full = sorted(full + undecided)
+    step = max(1, _FULL_LOGITS_AT_ONCE // vocab_size)
     for first in range(0, len(full), step):
         rows = full[first : first + step]
-        outcomes = _filtered(exchange, logits, samplers, rows, whole=True).tolist()
-        for row, (token, peak, _) in zip(rows, outcomes, strict=True):
-            expected = samplers[row].policy is LogitsReturnPolicy.FULL_LOGITS
-            picks[row] = Pick(int(token), peak, fell_back=not expected)
+        _settle(picks, rows, _filtered(exchange, logits, samplers, rows, vocab_size))
+    for row in undecided:
+        picks[row].fell_back = True
     return [picks[row] for row in range(len(samplers))]
+
+
+def _candidates_for(sampler: SequenceSampler) -> int:
+    return sampler.top_k + TIE_MARGIN if sampler.top_k else _CANDIDATES
+
+
+def _settle(picks: dict[int, Pick], rows: list[int], outcomes: Tensor) -> list[int]:
+    """Record what `_filtered` found, and return the rows that need more candidates."""
+    undecided = []
+    for row, (token, peak, too_few) in zip(rows, outcomes.tolist(), strict=True):
+        picks[row] = Pick(int(token), peak)
+        if too_few:
+            undecided.append(row)
+    return undecided
 
 
 def _winners(
@@ -90,19 +108,15 @@ def _filtered(
     logits: Tensor,
     samplers: Sequence[SequenceSampler],
     rows: list[int],
-    whole: bool,
+    count: int,
 ) -> Tensor:
-    """[len(rows), 3]: the token, the row's peak, and whether the candidates were too few."""
+    """[len(rows), 3]: the token, the row's peak, and whether `count` candidates were too few."""
     shard = exchange.shard
     own = [samplers[row] for row in rows]
     logits = shard.take(logits, rows)
     temperatures = shard.upload([[sampler.temperature] for sampler in own], np.float32)
     needs_mass = any(TopP in sampler.filters and not sampler.top_k for sampler in own)
-    if whole:
-        candidates = exchange.full(logits, temperatures if needs_mass else None)
-    else:
-        count = max(each.top_k + TIE_MARGIN if each.top_k else CANDIDATES for each in own)
-        candidates = exchange.top(logits, count, temperatures if needs_mass else None)
+    candidates = exchange.top(logits, count, temperatures if needs_mass else None)
 
     scaled = (candidates.logits - candidates.peaks).div_(temperatures)
     kept = _apply_filters(exchange, candidates, scaled, own)

@@ -76,7 +76,7 @@ class Matchers:
         whole, odd = divmod(min(self._vocabulary.size, self._vocab_size), 8)
         bits[:, whole : whole + 1] &= (1 << odd) - 1
         bits[:, whole + 1 :] = 0
-        may_continue = words.any(1).tolist()
+        may_continue = np.asarray(words.any(1)).tolist()
 
         masks: list[Mask | str] = [str(failure) for failure in failures]
         for matcher, row in built:

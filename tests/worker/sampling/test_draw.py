@@ -10,7 +10,7 @@ import torch
 from tokenizers import Tokenizer, models
 
 from cluster.request import SamplingParams
-from tests.support.sampling import draw_once, on_ranks
+from tests.support.sampling import draw_once, filtered_probabilities, on_ranks
 from worker.collectives import TorchCollectives
 from worker.sampling.interface import LogitsReturnPolicy
 from worker.sampling.noise import draw_key, gumbel_of_bits, random_bits, token_codes
@@ -44,16 +44,11 @@ def reference(logits, params, prompt, output):
         z[list(params.stop_token_ids)] = -np.inf
     if params.temperature == 0:
         return int(z.argmax())
-    z /= params.temperature
-    kept = np.argsort(-z, kind="stable")[: params.top_k or None]
-    p = np.exp(z[kept] - z.max())
-    p /= p.sum()
-    kept = kept[
-        ((p.cumsum() - p < params.top_p) | (params.top_p == 1)) & (p >= params.min_p * p[0])
-    ]
+    filters = params.temperature, params.top_k, params.top_p, params.min_p
+    kept = filtered_probabilities(torch.from_numpy(z), *filters).nonzero()[0]
     key = draw_key(params.seed, 0, len(prompt) + len(output))
     noise = gumbel_of_bits(random_bits(token_codes(len(z)), key))
-    return int(kept[(z[kept] + noise[kept]).argmax()])
+    return int(kept[(z[kept] / params.temperature + noise[kept]).argmax()])
 
 
 def random_params(rng, favourites):
@@ -174,6 +169,16 @@ def test_ranks_exchange_only_what_the_policy_says(
     _, counts = draw_once(random_logits(1, VOCAB) * spread, [sampling(**fields)], tmp_path, 2)
     assert (counts.draws, counts.fallbacks) == ({policy: 1}, fallbacks)
     assert 0 < sent[0] <= most_exchanged
+
+
+@pytest.mark.parametrize("size", [1, 2])
+def test_a_nucleus_of_a_thousand_tokens_needs_no_full_logits(tmp_path, size):
+    logits = random_logits(1, 40_000).expand(20, -1) * 3
+    params = [sampling(top_p=0.9, seed=seed) for seed in range(20)]
+    assert 500 < np.count_nonzero(filtered_probabilities(logits[0], top_p=0.9)) < 4000
+    drawn, counts = draw_once(logits, params, tmp_path, size)
+    assert [each.token for each in drawn] == [reference(logits[0], p, [0], []) for p in params]
+    assert counts.draws == {TOP: 20}
 
 
 @LAYOUTS

@@ -1,0 +1,74 @@
+"""What a draw costs on one CPU thread, beside the same draw written in plain torch.
+
+    python benchmarks/sampler.py
+
+The logits are random, with the long tail of a real model's.
+"""
+
+import time
+from collections.abc import Callable
+from functools import partial
+from pathlib import Path
+from statistics import median
+from tempfile import TemporaryDirectory
+
+import torch
+from torch import Tensor
+
+from cluster.request import SamplingParams
+from worker.collectives import SingleRank
+from worker.sampling.batch import create_batch_sampler
+
+VOCAB = 49152
+CASES = {
+    "greedy": SamplingParams(1, temperature=0),
+    "temperature 1": SamplingParams(1),
+    "top_k 40": SamplingParams(1, top_k=40),
+    "top_p 0.9": SamplingParams(1, top_p=0.9),
+    "top_p 0.9 at temperature 2 (falls back)": SamplingParams(1, temperature=2, top_p=0.9),
+}
+
+
+def plain_torch(logits: Tensor, params: SamplingParams) -> list[int]:
+    if not params.temperature:
+        return logits.argmax(1).tolist()
+    scaled = logits / params.temperature
+    if params.top_k:
+        scaled, tokens = scaled.topk(params.top_k)
+    elif params.top_p < 1:
+        scaled, tokens = scaled.sort(descending=True)
+        shares = scaled.softmax(1)
+        scaled[shares.cumsum(1) - shares >= params.top_p] = -torch.inf
+    else:
+        return scaled.softmax(1).multinomial(1)[:, 0].tolist()
+    return tokens.gather(1, scaled.softmax(1).multinomial(1))[:, 0].tolist()
+
+
+def microseconds(run: Callable[[], object], repeats: int) -> float:
+    times = []
+    for _ in range(repeats):
+        started = time.perf_counter()
+        run()
+        times.append(time.perf_counter() - started)
+    return median(times) * 1e6
+
+
+def main() -> None:
+    torch.set_num_threads(1)
+    torch.manual_seed(0)
+    with TemporaryDirectory() as empty:
+        cpu = torch.device("cpu")
+        batch = create_batch_sampler(Path(empty), VOCAB, range(VOCAB), SingleRank(), cpu)
+    print(f"{'microseconds a row':42}{'rows':>5}{'kvmesh':>9}{'torch':>9}")
+    for name, params in CASES.items():
+        for rows in (1, 16):
+            logits = torch.empty(rows, VOCAB).exponential_() * 1.7
+            samplers = [batch.new_sampler(params, row, [0], []) for row in range(rows)]
+            ours = microseconds(partial(batch.draw, logits, samplers), 41) / rows
+            theirs = microseconds(partial(plain_torch, logits, params), 7) / rows
+            print(f"{name:42}{rows:5}{ours:9.0f}{theirs:9.0f}")
+
+
+if __name__ == "__main__":
+    with torch.inference_mode():
+        main()
