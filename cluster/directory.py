@@ -16,7 +16,7 @@ class GroupListing(Struct, frozen=True):
 
 class Directory(Protocol):
     async def groups(self) -> list[GroupListing]:
-        """The live groups. Cheap enough to call every second. May raise while Ray's head is away."""
+        """The live groups. Cheap enough to call every second. May raise if Ray's head is away."""
 
     async def wake(self) -> None:
         """Say that requests wait and no group is ready. Returns at once; repeat while they wait."""
@@ -26,3 +26,6 @@ class Directory(Protocol):
 
     async def held(self) -> int | None:
         """The number being held, if any."""
+
+    async def exchange(self, gateway: str, report: bytes) -> dict[str, bytes]:
+        """Keep this gateway's latest report, and return the other live gateways' by their ids."""

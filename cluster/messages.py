@@ -179,7 +179,7 @@ class Cleared(_Message):
 
 
 class Heartbeat(_Message):
-    pass
+    sent: float = 0.0  # on the group's monotonic clock
 
 
 ToGroup = Hello | Submit | Cancel | WantSnapshot | Clear | Copies

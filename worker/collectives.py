@@ -66,12 +66,16 @@ class TorchCollectives:
         self._group.allgather([list(gathered.unbind())], [tensor.contiguous()]).wait()
         return gathered
 
+    def broadcast(self, tensor: Tensor) -> None:
+        """Overwrite a contiguous tensor with rank 0's."""
+        self._group.broadcast([tensor]).wait()
+
     def close(self) -> None:
         self._group.shutdown()
 
 
 def open_store(host: str, timeout: float) -> dist.TCPStore:
-    """Rank 0's meeting point, on a free port of `host` alone; by default it takes every interface."""
+    """Rank 0's meeting point, on `host` alone; left to itself, it listens on every interface."""
     listener = socket.create_server((host, 0))
     return dist.TCPStore(
         host,

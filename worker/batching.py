@@ -1,0 +1,80 @@
+"""Turns a step's inputs into the tensors that the kernels take, with one copy to the device."""
+
+from collections.abc import Sequence
+from itertools import accumulate
+
+import numpy as np
+import torch
+
+from cluster.layout import Lane, LaneKind
+from worker.kernels.interface import Batch
+from worker.plan import DecodeInput, TableWrite
+
+
+class BatchBuilder:
+    """Owns the block tables, which live on the device and change only where the plan says."""
+
+    def __init__(self, lanes: Sequence[Lane], rows: int, blocks: int, device: torch.device) -> None:
+        self.scratch_row = rows
+        self._device = device
+        widths = [blocks if rule.kind is LaneKind.PAGED else 1 for rule in lanes]
+        sizes = [(rows + 1) * width for width in widths]
+        self._widths = widths
+        self._offsets = [0, *accumulate(sizes)]
+        self._cells = torch.zeros(sum(sizes), dtype=torch.int32, device=device)
+        self.tables = tuple(part.view(rows + 1, -1) for part in self._cells.split(sizes))
+
+    def write(self, writes: Sequence[TableWrite], inputs: Sequence[DecodeInput]) -> None:
+        cells: list[int] = []
+        slots: list[int] = []
+        for write in writes:
+            first = self._offsets[write.lane] + write.row * self._widths[write.lane] + write.column
+            cells += range(first, first + len(write.slots))
+            slots += write.slots
+        for step in inputs:
+            if step.recurrent_state is not None:
+                for lane, slot in step.recurrent_state.slots:
+                    cells.append(self._offsets[lane] + step.kv_cache.row)
+                    slots.append(slot)
+        if cells:
+            where, what = self._tensors([cells, slots])
+            self._cells[where.long()] = what
+
+    def batch(self, inputs: Sequence[DecodeInput]) -> Batch:
+        """Every input has at least one token."""
+        token_ids: list[int] = []
+        positions: list[int] = []
+        token_rows: list[int] = []
+        for step in inputs:
+            token_ids += step.input_ids
+            positions += step.position_ids
+            token_rows += [step.kv_cache.row] * len(step.input_ids)
+        lengths = [len(step.input_ids) for step in inputs]
+        contexts = [step.kv_cache.length + len(step.input_ids) for step in inputs]
+        rows = [step.kv_cache.row for step in inputs]
+        starts = [0, *accumulate(lengths)]
+        ids, at, owners, query_starts, context_lens, seq_rows = self._tensors(
+            [token_ids, positions, token_rows, starts, contexts, rows]
+        )
+        return Batch(
+            token_ids=ids,
+            positions=at,
+            token_rows=owners,
+            query_starts=query_starts,
+            context_lens=context_lens,
+            rows=seq_rows,
+            tables=self.tables,
+            decodes=lengths.count(1),
+            max_query_len=max(lengths),
+            max_context_len=max(contexts),
+        )
+
+    def _tensors(self, columns: list[list[int]]) -> list[torch.Tensor]:
+        joined: list[int] = []
+        bounds = []
+        for column in columns:
+            bounds.append((len(joined), len(joined) + len(column)))
+            # Each starts on 16 bytes, or Triton would compile its kernels anew for each alignment.
+            joined += column + [0] * (-len(column) % 4)
+        tensor = torch.from_numpy(np.array(joined, dtype=np.int32)).to(self._device)
+        return [tensor[start:end] for start, end in bounds]

@@ -1,0 +1,114 @@
+"""Brings blocks to the device from the host, the disk or a peer, while the steps go on."""
+
+import time
+from collections import Counter
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from itertools import count
+
+from cluster.identity import Tier
+from worker.cache.blocks import Block, BlockCache
+from worker.meter import Meter, Source
+from worker.plan import BlockRef, Fetch, Lender, Report, Sweep
+
+
+@dataclass(eq=False)
+class Job:
+    """Work that every rank does in the background. `then` runs once all have reported."""
+
+    number: int
+    ranks_left: int
+    then: Callable[["Job"], None]
+    blocks: list[Block] = field(default_factory=list)  # leased until `finish`
+    targets: list[int] = field(default_factory=list)
+    failed: set[int] = field(default_factory=set)
+    tokens: Counter[Source] = field(default_factory=Counter)
+    started: float = field(default_factory=time.monotonic)
+
+
+class Fetcher:
+    def __init__(self, cache: BlockCache, meter: Meter) -> None:
+        self._cache = cache
+        self._meter = meter
+        self._numbers = count()
+        self._jobs: dict[int, Job] = {}
+
+    def promote(self, blocks: Sequence[Block]) -> Job:
+        """Fetch blocks from this group's lower tiers. The caller has checked for room."""
+        return self._start(blocks, [span.nearest(lane) for span, lane in blocks], None, self.finish)
+
+    def pull(
+        self, offered: Sequence[BlockRef], lender: Lender, spare: int, then: Callable[[Job], None]
+    ) -> Job:
+        """Fetch those of a peer's blocks that are missing here, leaving `spare` slots available.
+
+        `then` must lead to `finish`.
+        """
+        cache = self._cache
+        room = [max(0, pool.available - spare) for pool in cache.device]
+        blocks, sources = [], []
+        for block in offered:
+            known = cache.spans.get(block.span.hash)
+            if (known and (known.held | known.loading) >> block.lane & 1) or not room[block.lane]:
+                continue
+            room[block.lane] -= 1
+            blocks.append((cache.spans.obtain(block.span), block.lane))
+            sources.append(block)
+        return self._start(blocks, sources, lender, then)
+
+    def rescan_disk(self, then: Callable[[Job], None]) -> None:
+        self._cache.work.sweeps.append(Sweep(self._new_job(then).number))
+
+    def purge_disk(self, root: bytes | None, then: Callable[[Job], None]) -> None:
+        self._cache.work.sweeps.append(Sweep(self._new_job(then).number, True, root))
+
+    def hear(self, report: Report) -> None:
+        if report.job is None:
+            return
+        job = self._jobs[report.job]
+        job.failed.update(report.failed)
+        job.ranks_left -= 1
+        if not job.ranks_left:
+            del self._jobs[job.number]
+            job.then(job)
+
+    def finish(self, job: Job, valid: bool = True) -> None:
+        """Seal the blocks that arrived whole on every rank, and free the slots of the others."""
+        cache = self._cache
+        for index, ((span, lane), slot) in enumerate(zip(job.blocks, job.targets, strict=True)):
+            span.loading &= ~(1 << lane)
+            if not valid or index in job.failed:
+                cache.device[lane].give_back(slot)
+            elif cache.install(span, lane, slot) == slot and not cache.layout.lanes[lane].heads:
+                cache.work.spreads.append((lane, slot))
+        cache.release_all(job.blocks)
+        if job.failed or not valid:
+            job.tokens.clear()
+            cache.counters.failed_transfers += 1
+        elif job.blocks:
+            cache.counters.transfers += 1
+            self._meter.fetched(job.tokens, time.monotonic() - job.started)
+
+    def _new_job(self, then: Callable[[Job], None]) -> Job:
+        job = Job(next(self._numbers), self._cache.layout.ranks, then)
+        self._jobs[job.number] = job
+        return job
+
+    def _start(
+        self,
+        blocks: Sequence[Block],
+        sources: list[BlockRef],
+        lender: Lender | None,
+        then: Callable[[Job], None],
+    ) -> Job:
+        cache, job = self._cache, self._new_job(then)
+        job.blocks = list(blocks)
+        for (span, lane), source in zip(blocks, sources, strict=True):
+            cache.lease(span, lane)
+            span.loading |= 1 << lane
+            if lane == 0:
+                local = Source.HOST if source.tier is Tier.HOST else Source.DISK
+                job.tokens[Source.PEER if lender else local] += source.span.length
+        job.targets = [cache.allocate(lane) for _, lane in blocks]
+        cache.work.fetches.append(Fetch(job.number, sources, job.targets, lender))
+        return job

@@ -1,0 +1,166 @@
+"""The sealed spans that a group holds, findable by hash and by their first tokens."""
+
+from bisect import bisect_left, bisect_right
+from collections.abc import Iterator
+from operator import attrgetter
+
+from cluster.hashing import TOKEN_BYTES
+from cluster.identity import Tier
+from cluster.messages import Place, SpanRecord
+from worker.plan import BlockRef, SpanInfo
+
+_by_tokens = attrgetter("tokens")
+_NEIGHBOURS = 8  # on each side, in case the nearest have lost their blocks
+
+
+class Span:
+    """At most one block of tokens after a given prefix, and where each lane of it is.
+
+    Its bytes never change. A lease on a lane keeps that lane where it is, in every tier.
+    """
+
+    __slots__ = (
+        "device",
+        "disk",
+        "end",
+        "hash",
+        "host",
+        "last_used",
+        "leases",
+        "loading",
+        "parent",
+        "root",
+        "session_id",
+        "spare",
+        "start",
+        "tokens",
+        "uses",
+    )
+
+    def __init__(self, info: SpanInfo, lanes: int) -> None:
+        self.hash, self.parent, self.root = info.hash, info.parent, info.root
+        self.start, self.end, self.tokens = info.start, info.start + info.length, info.tokens
+        self.session_id = info.session_id
+        self.uses, self.last_used, self.spare = info.uses, info.last_used, False
+        self.device = [0] * lanes  # a slot for each lane, or 0
+        self.host = [0] * lanes
+        self.leases = [0] * lanes
+        self.disk = 0  # bit masks of lanes
+        self.loading = 0
+
+    @property
+    def in_memory(self) -> int:
+        """The bit mask of the lanes that are on the device or the host."""
+        return sum(1 << n for n, slot in enumerate(self.device) if slot or self.host[n])
+
+    @property
+    def held(self) -> int:
+        return self.in_memory | self.disk
+
+    def info(self) -> SpanInfo:
+        return SpanInfo(
+            self.hash,
+            self.parent,
+            self.root,
+            self.start,
+            self.tokens,
+            self.session_id,
+            self.uses,
+            self.last_used,
+        )
+
+    def nearest(self, lane: int) -> BlockRef:
+        """The lane's copy in the fastest tier that has one."""
+        if self.device[lane]:
+            return BlockRef(self.info(), lane, Tier.DEVICE, self.device[lane])
+        if self.host[lane]:
+            return BlockRef(self.info(), lane, Tier.HOST, self.host[lane])
+        return BlockRef(self.info(), lane, Tier.DISK, -1)
+
+    def record(self) -> SpanRecord:
+        places = [Place(lane, Tier.DEVICE, slot) for lane, slot in enumerate(self.device) if slot]
+        places += [Place(lane, Tier.HOST, slot) for lane, slot in enumerate(self.host) if slot]
+        places += [Place(n, Tier.DISK, -1) for n in range(len(self.host)) if self.disk >> n & 1]
+        return SpanRecord(
+            self.hash, self.parent, self.start, self.end, self.session_id, tuple(places)
+        )
+
+
+def common_tokens(first: bytes, second: bytes) -> int:
+    """How many leading tokens two packed sequences share."""
+    size = min(len(first), len(second))
+    difference = int.from_bytes(first[:size], "little") ^ int.from_bytes(second[:size], "little")
+    if not difference:
+        return size // TOKEN_BYTES
+    return ((difference & -difference).bit_length() - 1) // (8 * TOKEN_BYTES)
+
+
+class SpanTable:
+    """Also numbers the changes, from which the gateways keep their copies of the index."""
+
+    def __init__(self, lanes: int) -> None:
+        self.next_event = 0
+        self._lanes = lanes
+        self._spans: dict[bytes, Span] = {}
+        self._children: dict[bytes, list[Span]] = {}  # by the parent's hash, sorted by tokens
+        self._changed: dict[bytes, Span] = {}
+
+    def __iter__(self) -> Iterator[Span]:
+        return iter(self._spans.values())
+
+    def __len__(self) -> int:
+        return len(self._spans)
+
+    def get(self, span_hash: bytes) -> Span | None:
+        return self._spans.get(span_hash)
+
+    def obtain(self, info: SpanInfo) -> Span:
+        """The span with this content. Of two with equal content, the first stays."""
+        span = self._spans.get(info.hash)
+        if span is None:
+            span = self._spans[info.hash] = Span(info, self._lanes)
+            siblings = self._children.setdefault(info.parent, [])
+            siblings.insert(bisect_left(siblings, info.tokens, key=_by_tokens), span)
+        return span
+
+    def changed(self, span: Span) -> None:
+        """Note that a span's places changed."""
+        self._changed[span.hash] = span
+        self.forget_if_empty(span)
+
+    def forget_if_empty(self, span: Span) -> None:
+        if span.disk or any(span.device) or any(span.host) or any(span.leases):
+            return
+        if self._spans.get(span.hash) is span:
+            del self._spans[span.hash]
+            siblings = self._children[span.parent]
+            del siblings[bisect_left(siblings, span.tokens, key=_by_tokens)]
+            if not siblings:
+                del self._children[span.parent]
+
+    def take_events(self) -> list[SpanRecord]:
+        events = [span.record() for span in self._changed.values()]
+        self._changed.clear()
+        self.next_event += len(events)
+        return events
+
+    def records(self) -> list[SpanRecord]:
+        return [record for span in self if (record := span.record()).places]
+
+    def closest(self, parent: bytes, tokens: bytes) -> list[tuple[int, Span]]:
+        """The children of `parent` that share the most leading tokens with these, and how many."""
+        siblings = self._children.get(parent, [])
+        place = bisect_left(siblings, tokens, key=_by_tokens)
+        near = siblings[max(0, place - _NEIGHBOURS) : place + _NEIGHBOURS]
+        return [(shared, span) for span in near if (shared := common_tokens(span.tokens, tokens))]
+
+    def prefixes(self, parent: bytes, tokens: bytes) -> Iterator[Span]:
+        """The children of `parent` that these tokens begin with, longest first."""
+        siblings = self._children.get(parent, [])
+        while place := bisect_right(siblings, tokens, key=_by_tokens):
+            span = siblings[place - 1]
+            if tokens.startswith(span.tokens):
+                yield span
+                tokens = span.tokens[:-TOKEN_BYTES]
+            else:
+                tokens = tokens[: common_tokens(span.tokens, tokens) * TOKEN_BYTES]

@@ -1,0 +1,209 @@
+"""One running sequence's blocks: those it shares with the cache, and those it is writing.
+
+A sequence writes only slots of its own. Sealing gives such a slot to a span, and from then on it is
+shared and never written again: a sequence that goes on from the middle of a sealed block, or from a
+sealed recurrent state, first copies it.
+"""
+
+from cluster.hashing import PrefixHashes
+from cluster.identity import new_session_id
+from cluster.layout import CacheLayout, LaneKind
+from worker.cache.blocks import BlockCache
+from worker.cache.match import PrefixMatch
+from worker.cache.spans import Span
+from worker.plan import Copy, RecurrentStateHandle, SpanInfo, TableWrite
+
+
+class _Columns:
+    """A sequence's slots in one lane: one for each block, or just one for a state."""
+
+    __slots__ = ("first", "slots", "spans", "unsent")
+
+    def __init__(self) -> None:
+        self.slots: list[int] = []
+        self.spans: list[Span | None] = []  # the leased owner of each slot; None if it is our own
+        self.first = 0  # columns before this one are behind the window, and let go
+        self.unsent = 0  # the ranks have not seen the columns from this one on
+
+
+def slots_to_reach(layout: CacheLayout, start: int, end: int, chunk: int) -> list[int]:
+    """The most new slots in each lane that a sequence holds as it writes [start, end) in chunks."""
+    block = layout.block_size
+    needed = []
+    for rule in layout.lanes:
+        if end == start or rule.kind is LaneKind.HIDDEN:
+            needed.append(0)
+        elif rule.kind is LaneKind.STATE:
+            needed.append(1)
+        else:
+            last = min(end, start + chunk) if rule.window else end
+            needed.append((last - 1) // block - start // block + 1)
+    return needed
+
+
+class BlockTable:
+    def __init__(self, cache: BlockCache, hashes: PrefixHashes, match: PrefixMatch, row: int):
+        """Lease the blocks of `match`, which are all on the device."""
+        self.row = row
+        self.sealed = match.matched_len  # positions that the cache has been given
+        self._cache = cache
+        self._hashes = hashes
+        self._block = cache.layout.block_size
+        self._session_id = new_session_id()
+        self._lanes = [_Columns() for _ in cache.layout.lanes]
+        self._paged, self._states = (
+            [lane for lane, rule in enumerate(cache.layout.lanes) if rule.kind is kind]
+            for kind in (LaneKind.PAGED, LaneKind.STATE)
+        )
+        self._hidden = len(self._lanes) - 1
+        for lane in self._paged:
+            columns = self._lanes[lane]
+            columns.first = cache.layout.lanes[lane].first_needed(self.sealed) // self._block
+            columns.slots, columns.spans = [0] * columns.first, [None] * columns.first
+        for span, lane in match.blocks(cache.layout):
+            cache.lease(span, lane)
+            cache.disk.want(span, lane)
+            self._lanes[lane].slots.append(span.device[lane])
+            self._lanes[lane].spans.append(span)
+        now = cache.clock()
+        for cached in match.kv_caches:
+            if cached.span and cached.span.end == cached.end:
+                cached.span.uses += 1
+                cached.span.last_used = now
+
+    @property
+    def hidden_slot(self) -> int:
+        slots = self._lanes[self._hidden].slots
+        return slots[0] if slots else 0
+
+    def state_handle(self) -> RecurrentStateHandle | None:
+        if not self._states:
+            return None
+        return RecurrentStateHandle([(lane, self._lanes[lane].slots[0]) for lane in self._states])
+
+    def reserve(self, start: int, end: int) -> bool:
+        """Make positions [start, end) writable. If there is no room, change nothing and say so."""
+        wanted = [(lane, start // self._block, (end - 1) // self._block) for lane in self._paged]
+        wanted += [(lane, 0, 0) for lane in self._states]
+        for lane, first, last in wanted:
+            columns = self._lanes[lane]
+            needed = last + 1 - len(columns.slots)
+            # A copy frees its source, if nobody else holds that.
+            if first < len(columns.slots) and (shared := columns.spans[first]):
+                needed += shared.leases[lane] > 1
+            if needed and needed > self._cache.device[lane].available:
+                return False
+        for lane, first, last in wanted:
+            columns = self._lanes[lane]
+            if first < len(columns.slots) and columns.spans[first]:
+                self._copy_on_write(lane, first)
+            while len(columns.slots) <= last:
+                self._append(lane)
+        return True
+
+    def reserve_hidden(self) -> int:
+        """A slot in which to keep the last hidden state; 0 if there is none to spare."""
+        if self._cache.device[self._hidden].available:
+            self._append(self._hidden)
+        return self.hidden_slot
+
+    def writes(self) -> list[TableWrite]:
+        """The changes to the ranks' copy of this table."""
+        writes = []
+        for lane in self._paged:
+            columns = self._lanes[lane]
+            if columns.unsent < len(columns.slots):
+                column = columns.unsent
+                writes.append(TableWrite(lane, self.row, column, columns.slots[column:]))
+                columns.unsent = len(columns.slots)
+        return writes
+
+    def advance(self, position: int, checkpoint: bool) -> None:
+        """The ranks have written up to `position`: seal the blocks that this filled.
+
+        At a `checkpoint`, also seal the short last block and the states, so that another sequence
+        can go on from exactly here.
+        """
+        block = self._block
+        for column in range(self.sealed // block, position // block):
+            self._seal(column, (column + 1) * block)
+        if checkpoint and position:
+            self._checkpoint(position)
+        if self.hidden_slot:
+            self._let_go(self._hidden, 0)
+            self._lanes[self._hidden] = _Columns()
+        for lane in self._paged:
+            columns = self._lanes[lane]
+            while columns.first < self._cache.layout.lanes[lane].first_needed(position) // block:
+                self._let_go(lane, columns.first)
+                columns.first += 1
+
+    def close(self, position: int) -> None:
+        """Seal what is written, up to `position`, and let go of everything."""
+        self.advance(position, checkpoint=True)
+        now = self._cache.clock()
+        for lane, columns in enumerate(self._lanes):
+            for column in reversed(range(columns.first, len(columns.slots))):
+                if span := columns.spans[column]:
+                    span.last_used = now
+                self._let_go(lane, column)
+        self._lanes = []
+
+    def _checkpoint(self, position: int) -> None:
+        column = (position - 1) // self._block
+        if self.sealed < position:
+            self._seal(column, position)
+        span = self._lanes[0].spans[column]
+        if span is not None and span.end == position:
+            for lane in (*self._states, self._hidden):
+                if self._lanes[lane].spans == [None]:
+                    self._donate(span, lane, 0)
+
+    def _append(self, lane: int) -> None:
+        self._lanes[lane].slots.append(self._cache.allocate(lane))
+        self._lanes[lane].spans.append(None)
+
+    def _copy_on_write(self, lane: int, column: int) -> None:
+        columns = self._lanes[lane]
+        source = columns.slots[column]
+        self._let_go(lane, column)
+        # In a full pool this may evict the source itself, and then its bytes are already in place.
+        target = columns.slots[column] = self._cache.allocate(lane)
+        if target != source:
+            self._cache.work.copies.append(Copy(lane, source, target))
+        columns.unsent = min(columns.unsent, column)
+
+    def _seal(self, column: int, end: int) -> None:
+        hashes, start = self._hashes, column * self._block
+        info = SpanInfo(
+            hashes.ending_at(end),
+            hashes.parent_of(column),
+            hashes.root,
+            start,
+            hashes.between(start, end),
+            self._session_id,
+        )
+        span = self._cache.spans.obtain(info)
+        span.uses += 1
+        span.last_used = self._cache.clock()
+        for lane in self._paged:
+            self._donate(span, lane, column)
+        self.sealed = end
+
+    def _donate(self, span: Span, lane: int, column: int) -> None:
+        columns = self._lanes[lane]
+        assert columns.spans[column] is None
+        self._cache.lease(span, lane)
+        columns.spans[column] = span
+        kept = self._cache.install(span, lane, columns.slots[column])
+        if kept != columns.slots[column]:
+            columns.slots[column] = kept
+            columns.unsent = min(columns.unsent, column)
+
+    def _let_go(self, lane: int, column: int) -> None:
+        columns = self._lanes[lane]
+        if span := columns.spans[column]:
+            self._cache.release(span, lane)
+        else:
+            self._cache.device[lane].give_back(columns.slots[column])
+        columns.slots[column], columns.spans[column] = 0, None

@@ -1,0 +1,263 @@
+"""One rank of a group, from loading to its last step. Ray's actor is a thin shell around this.
+
+Rank 0 also runs the scheduler and the stream to the gateways. The others follow its plans.
+"""
+
+import logging
+import os
+import secrets
+import threading
+from collections.abc import Callable
+from concurrent.futures import Future
+from contextlib import ExitStack
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import msgspec
+import torch
+
+from cluster.checkpoint import fetch_metadata
+from cluster.config import ServeConfig
+from cluster.errors import StartupError
+from cluster.messages import GroupInfo, GroupState, Load, RankInfo
+from worker.assembly import Assembly, assemble
+from worker.cache.blocks import BlockCache
+from worker.cache.fetch import Job
+from worker.collectives import TorchCollectives, join_store, open_store
+from worker.control import Followers, Leader, RankLost
+from worker.engine import Engine
+from worker.handover import Handover
+from worker.placement import Peers, RankPlacement
+from worker.plan import Report, StepPlan
+from worker.runner import Runner
+from worker.sampling.batch import create_batch_sampler
+from worker.scheduler import Scheduler, StepResult
+from worker.stream import StreamServer
+from worker.transfer.disk import DiskTier
+from worker.transfer.folder import CacheFolder
+from worker.transfer.host import HostTier
+from worker.transfer.mover import Mover
+from worker.transfer.protocol import Read, decode_request
+from worker.transfer.shard import Shard
+
+log = logging.getLogger("kvmesh.rank")
+
+# Ranks wait this long for each other, which must cover the slowest node's download. A dead or
+# frozen rank is noticed much sooner, on the control links.
+_MEETING_SECONDS = 4 * 3600.0
+_SAVE_BYTES_IN_FLIGHT = 2**26
+
+
+class Rank:
+    """Every method may be called from any thread."""
+
+    def __init__(
+        self,
+        config: ServeConfig,
+        placement: RankPlacement,
+        peers: Peers,
+        progress: Callable[[str], None],
+    ) -> None:
+        self._config, self._placement, self._peers = config, placement, peers
+        self._progress = progress
+        self._device = (
+            torch.device("cuda", 0) if placement.device == "cuda" else torch.device("cpu")
+        )
+        self._store: Any = None
+        self._engine: Engine | None = None
+        self._handover: Handover | None = None
+        self._mover: Mover | None = None
+        self._thread: threading.Thread | None = None
+        self._failure: BaseException | None = None
+        self._lock = threading.Lock()
+        self._halted = False
+        self._links = ExitStack()  # closed at once on a failure, so that everyone else knows
+        self._resources = ExitStack()  # closed once the loop has ended
+
+    def rendezvous(self) -> int:
+        """Rank 0 opens the port at which the others will find it."""
+        if self._placement.size == 1:
+            return 0
+        self._store = open_store(self._placement.host, _MEETING_SECONDS)
+        return int(self._store.port)
+
+    def start(self, host: str, port: int) -> GroupInfo | None:
+        """All ranks at once: load, and begin to serve. Rank 0 describes the group."""
+        placement, base = self._placement, None
+        self._enter_device()
+        folder = self._open_disk()
+        if placement.size > 1:
+            self._store = self._store or join_store(host, port, _MEETING_SECONDS)
+            base = TorchCollectives(
+                self._store,
+                placement.rank,
+                placement.size,
+                self._device,
+                placement.host,
+                _MEETING_SECONDS,
+            )
+            self._resources.callback(base.close)
+        parts = assemble(self._config, placement, self._device, base, self._progress)
+        if parts.collectives is not base:
+            self._resources.callback(parts.collectives.close)
+        if placement.rank == 0:
+            return self._lead(parts, folder)
+        self._follow(parts, folder, host)
+        return None
+
+    def check(self) -> None:
+        if self._failure is not None:
+            raise RuntimeError(f"rank {self._placement.rank} has failed: {self._failure!r}")
+
+    def load(self) -> Load:
+        return self._engine.load if self._engine else Load(GroupState.STARTING)
+
+    def warm_up(self, peers: list[str], timeout: float) -> int:
+        """Pull those groups' most valuable prefixes. Returns the tokens gained."""
+        assert self._handover is not None
+        return self._handover.warm_up(peers, timeout)
+
+    def drain(self, peers: list[str], timeout: float) -> None:
+        """Take no new work, finish or move the streams, and hand the cache to peers and disk."""
+        if self._handover is not None and not self._halted:
+            self._handover.drain(peers, timeout)
+
+    def serve_peer(self, request: bytes) -> object:
+        message = decode_request(request)
+        if isinstance(message, Read) and self._mover is not None:
+            return self._mover.lend(message)
+        if not isinstance(message, Read) and self._handover is not None:
+            return self._handover.answer(message)
+        raise RuntimeError("this rank is still loading")
+
+    def stop(self) -> None:
+        self._halt()
+        if self._thread is not None:
+            self._thread.join(self._config.health_timeout if self._failure is None else 1.0)
+        # A loop that is stuck in a collective still uses them; the process's end frees them then.
+        if self._thread is None or not self._thread.is_alive():
+            self._resources.close()
+
+    def _lead(self, parts: Assembly, folder: CacheFolder | None) -> GroupInfo:
+        config, placement, secret = self._config, self._placement, secrets.token_hex(32)
+        followers = Followers(placement.host, secret)
+        self._links.callback(followers.close)
+        ranks = [self._describe(parts)]
+        if placement.size > 1:
+            self._store.set("control", f"{followers.port} {secret}")
+            for rank in range(1, placement.size):
+                ranks.append(msgspec.json.decode(self._store.get(f"rank {rank}"), type=RankInfo))
+        followers.gather(placement.size, _MEETING_SECONDS)
+
+        def run(plan: StepPlan) -> StepResult:
+            followers.send(plan)
+            return runner.run(plan)
+
+        saves = max(2, _SAVE_BYTES_IN_FLIGHT // parts.slot_bytes[0]) if folder else 0
+        cache = BlockCache(parts.layout, parts.device_slots, parts.host_slots, min(saves, 256))
+        scheduler = Scheduler(cache, parts.limits, lambda new: runner.add(new))
+        engine = self._engine = Engine(scheduler, parts.model.vocab_size, run)
+        runner = self._runner(parts, folder, partial(engine.hear, 0))
+        self._handover = Handover(placement.group_id, engine, self._peers)
+        stream_secret = secrets.token_hex(32)
+        stream = StreamServer(placement.host, stream_secret, engine.deliver)
+        self._links.callback(stream.close)
+        self._links.callback(engine.stop)
+        followers.listen(engine.hear, self._fail, config.health_timeout)
+        self._spawn(engine.loop)
+        scanned: Future[Job] = Future()
+        engine.post(lambda: scheduler.fetcher.rescan_disk(scanned.set_result))
+        engine.wait(scanned)
+        return GroupInfo(
+            id=placement.group_id,
+            host=placement.host,
+            port=stream.port,
+            secret=stream_secret,
+            layout=parts.layout,
+            ranks=tuple(ranks),
+            vocab_size=parts.model.vocab_size,
+            max_model_len=parts.limits.max_model_len,
+            pool_tokens=parts.device_slots[0] * parts.layout.block_size,
+            pool_bytes=parts.pool_bytes,
+            max_num_seqs=parts.limits.max_seqs,
+            device=placement.device,
+            dtype=str(parts.kernels.dtype).removeprefix("torch."),
+            kernels=parts.kernels.description,
+            store_id=folder.store_id if folder else None,
+        )
+
+    def _follow(self, parts: Assembly, folder: CacheFolder | None, host: str) -> None:
+        rank = self._placement.rank
+        self._store.set(f"rank {rank}", msgspec.json.encode(self._describe(parts)))
+        port, secret = self._store.get("control").decode().split()
+        leader = Leader(host, int(port), secret, rank, _MEETING_SECONDS)
+        self._links.callback(leader.close)
+        runner = self._runner(parts, folder, leader.report)
+
+        def follow() -> None:
+            for plan in leader.plans():
+                runner.run(plan)
+            raise RankLost("rank 0 has ended")
+
+        self._spawn(follow)
+
+    def _runner(
+        self, parts: Assembly, folder: CacheFolder | None, report: Callable[[Report], None]
+    ) -> Runner:
+        model, shard = parts.model, Shard(parts.layout, self._placement.rank, parts.stores.shapes)
+        host = HostTier(shard, parts.host_slots, pinned=self._device.type == "cuda")
+        disk = DiskTier(folder, shard, report) if folder else None
+        self._mover = Mover(parts.stores, shard, host, disk, self._peers, report, self._fail)
+        self._resources.callback(self._mover.close)
+        sampling = create_batch_sampler(
+            fetch_metadata(self._config),
+            model.vocab_size,
+            model.vocab_range,
+            parts.collectives,
+            self._device,
+        )
+        self._resources.callback(sampling.close)
+        return Runner(model, parts.forward, parts.builder, parts.stores, self._mover, sampling)
+
+    def _describe(self, parts: Assembly) -> RankInfo:
+        placement, lane = self._placement, parts.layout.lanes[0]
+        heads = lane.head_range(placement.rank, placement.size)
+        return RankInfo(placement.rank, os.getpid(), placement.node, tuple(heads))
+
+    def _open_disk(self) -> CacheFolder | None:
+        if (path := self._config.disk_cache) is None:
+            return None
+        try:
+            return CacheFolder(Path(path).expanduser(), self._config.disk_cache_size)
+        except OSError as error:
+            raise StartupError(f"--disk-cache {path} cannot be used: {error.strerror}") from error
+
+    def _enter_device(self) -> None:
+        if self._device.type == "cuda":
+            if not torch.cuda.is_available():
+                raise StartupError(f"torch {torch.__version__} sees no GPU on this rank's node")
+            torch.cuda.set_device(self._device)
+
+    def _spawn(self, loop: Callable[[], None]) -> None:
+        def guarded() -> None:
+            try:
+                self._enter_device()
+                loop()
+            except Exception as error:
+                self._fail(error)
+
+        self._thread = threading.Thread(target=guarded, name="kvmesh-steps", daemon=True)
+        self._thread.start()
+
+    def _fail(self, error: BaseException) -> None:
+        if not self._halted:
+            self._failure = error
+            log.error("%s", error, exc_info=None if isinstance(error, RankLost) else error)
+            self._halt()
+
+    def _halt(self) -> None:
+        with self._lock:
+            halted, self._halted = self._halted, True
+        if not halted:
+            self._links.close()

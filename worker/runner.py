@@ -1,0 +1,105 @@
+"""Runs a step's plan on one rank: cache copies, the forward pass, then scores and draws."""
+
+from collections.abc import Sequence
+from itertools import accumulate
+
+import torch
+from torch import Tensor
+
+from cluster.request import TokenScore
+from worker.batching import BatchBuilder
+from worker.kernels.interface import Forward
+from worker.models.interface import Model
+from worker.plan import DecodeInput, NewSequence, StepPlan
+from worker.sampling.interface import BatchSampler, Sampler
+from worker.scheduler import StepResult
+from worker.stores import DeviceStores
+from worker.transfer.mover import Mover
+
+# Prompts are scored this many logits at a time, so that memory does not grow with their length.
+SCORE_LOGITS = 2**23
+
+
+class Runner:
+    def __init__(
+        self,
+        model: Model,
+        forward: Forward,
+        builder: BatchBuilder,
+        stores: DeviceStores,
+        mover: Mover,
+        sampling: BatchSampler,
+    ) -> None:
+        self._model = model
+        self._forward = forward
+        self._builder = builder
+        self._stores = stores
+        self._mover = mover
+        self._sampling = sampling
+        self._samplers: dict[int, Sampler] = {}
+
+    def add(self, new: NewSequence) -> Sampler:
+        """Rank 0 calls this as a request arrives; the others when it reaches them in a plan."""
+        if new.seq_id not in self._samplers:
+            self._samplers[new.seq_id] = self._sampling.new_sampler(
+                new.sampling, new.choice, new.prompt, new.output
+            )
+        return self._samplers[new.seq_id]
+
+    def run(self, plan: StepPlan) -> StepResult:
+        for new in plan.added:
+            self.add(new)
+        for seq_id in plan.removed:
+            self._sampling.release(self._samplers.pop(seq_id))
+        if work := plan.work:
+            self._stores.spread(work.spreads)
+            self._mover.export(work.exports)
+            self._stores.copy(work.copies)
+            self._mover.begin(work.fetches, work.sweeps)
+        self._builder.write(plan.table_writes, plan.inputs)
+        result = self._compute(plan.inputs) if plan.inputs else StepResult()
+        self._mover.plan_done(plan.number)
+        return result
+
+    def _compute(self, inputs: Sequence[DecodeInput]) -> StepResult:
+        result = StepResult()
+        drawing = [step for step in inputs if step.logits_policy is not None]
+        samplers = [self._samplers[step.metadata.seq_id] for step in drawing]
+        if samplers:
+            self._sampling.prepare(samplers)
+        last_hidden: list[Tensor] = []
+        if computed := [step for step in inputs if step.input_ids]:
+            hidden = self._forward(self._builder.batch(computed))
+            rows, kept_rows, kept_slots = [], [], []
+            ends = accumulate(len(step.input_ids) for step in computed)
+            for step, end in zip(computed, ends, strict=True):
+                if step.logits_policy is not None:
+                    rows.append(end - 1)
+                if step.metadata.keep_hidden:
+                    kept_rows.append(end - 1)
+                    kept_slots.append(step.metadata.keep_hidden)
+                if step.metadata.score_targets:
+                    own = hidden[end - len(step.input_ids) : end]
+                    result.scores[step.metadata.seq_id] = self._score(own, step)
+            if kept_rows:
+                self._stores.hidden.rows[kept_slots] = hidden[kept_rows]
+            if rows:
+                last_hidden.append(hidden if len(rows) == len(hidden) else hidden[rows])
+        if pending := [step.metadata.use_hidden for step in drawing if not step.input_ids]:
+            last_hidden.append(self._stores.hidden.rows[pending])
+        if samplers:
+            joined = last_hidden[0] if len(last_hidden) == 1 else torch.cat(last_hidden)
+            result.drawn = self._sampling.draw(self._model.logits(joined), samplers)
+        return result
+
+    def _score(self, hidden: Tensor, step: DecodeInput) -> list[TokenScore]:
+        metadata, rows = step.metadata, max(1, SCORE_LOGITS // self._model.vocab_size)
+        targets = metadata.score_targets or []
+        hidden = hidden[metadata.score_skip : metadata.score_skip + len(targets)]
+        scores: list[TokenScore] = []
+        for first in range(0, len(targets), rows):
+            logits = self._model.logits(hidden[first : first + rows])
+            scores += self._sampling.score(
+                logits, targets[first : first + rows], metadata.score_top
+            )
+        return scores

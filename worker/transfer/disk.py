@@ -1,0 +1,153 @@
+"""The disk tier, as one rank sees it: which blocks the folder has all of this rank's heads of."""
+
+import logging
+import os
+import threading
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Sequence
+from hashlib import sha256
+from pathlib import Path
+
+from torch import Tensor
+
+from cluster.layout import LaneKind
+from worker.plan import Report, SpanInfo
+from worker.transfer import block_file
+from worker.transfer.block_file import BlockName, DamagedFile, ForeignFile
+from worker.transfer.folder import CacheFolder
+from worker.transfer.shard import Shard, cover, within
+
+log = logging.getLogger("kvmesh.cache")
+
+Key = tuple[bytes, int]  # a span's hash and a lane
+
+
+class DiskTier:
+    """One thread saves and scans; any may read. Every change is reported, in order."""
+
+    def __init__(self, folder: CacheFolder, shard: Shard, report: Callable[[Report], None]) -> None:
+        layout = shard.layout
+        self._folder = folder
+        self._shard = shard
+        self._report = report
+        model = sha256(layout.fingerprint.encode()).hexdigest()[:16]
+        self._shelf = folder.shelf(f"{model}-{layout.block_size}")
+        self._writable = True
+        self._lock = threading.Lock()
+        self._files: dict[str, tuple[BlockName, SpanInfo]] = {}
+        self._pieces: dict[Key, list[BlockName]] = defaultdict(list)
+        self._whole: set[Key] = set()
+        self._skipped: set[str] = set()
+
+    def save(self, span: SpanInfo, lane: int, parts: Sequence[Tensor]) -> None:
+        """`parts` are one slot's, on the host."""
+        name = BlockName(span.start, span.hash, span.parent, lane, self._shard.heads(lane))
+        if (span.hash, lane) in self._whole:
+            self._report(Report(found=[(span, lane)]))
+            return
+        if not self._writable or str(name) in self._skipped:
+            return
+        if self._shard.layout.lanes[lane].kind is LaneKind.PAGED:
+            # The rest of a short block is stale, and may be another tenant's.
+            parts = [part[:, :, : span.length] for part in parts]
+        try:
+            data = block_file.encode(name, span, self._shard.layout, parts)
+            if self._folder.write(self._shelf / str(name), data):
+                self._update([(name, span)], [])
+        except OSError as error:
+            log.warning("the disk cache is no longer written: %s", error)
+            self._writable = False
+            self._report(Report(disk_full=True))
+
+    def read(self, span: SpanInfo, lane: int, into: Sequence[Tensor]) -> bool:
+        """Fill one slot's parts with this rank's heads. False if that cannot be done after all."""
+        heads = self._shard.heads(lane)
+        with self._lock:
+            names = list(self._pieces.get((span.hash, lane), ()))
+        chosen = cover(heads, [name.heads for name in names])
+        for index, taken in chosen or ():
+            name, path = names[index], self._shelf / str(names[index])
+            try:
+                parts = block_file.read_parts(path, name, self._shard.layout)
+                for part, target in zip(parts, into, strict=True):
+                    source = part[within(taken, name.heads)]
+                    room = (within(taken, heads), *(slice(size) for size in source.shape[1:]))
+                    target[room] = source
+            except (OSError, DamagedFile, ForeignFile) as error:
+                self._reject(path, error)
+                self._update([], [path.name])
+                return False
+            self._touch(path)
+        return chosen is not None
+
+    def scan(self) -> None:
+        """Learn what other ranks, groups and earlier runs have written or deleted."""
+        try:
+            present = set(os.listdir(self._shelf))
+        except OSError as error:
+            log.warning("the disk cache cannot be listed: %s", error)
+            present = set()
+        with self._lock:
+            new, gone = present - self._files.keys() - self._skipped, self._files.keys() - present
+        self._skipped &= present
+        added = []
+        for file in new:
+            if name := BlockName.parse(file):
+                try:
+                    path = self._shelf / file
+                    added.append((name, block_file.read_span(path, name, self._shard.layout)))
+                except (OSError, DamagedFile, ForeignFile) as error:
+                    self._reject(self._shelf / file, error)
+        self._update(added, gone)
+
+    def purge(self, root: bytes | None) -> None:
+        with self._lock:
+            files = [file for file, (_, span) in self._files.items() if root in (None, span.root)]
+        try:
+            self._folder.delete([self._shelf / file for file in files])
+        except OSError as error:
+            log.warning("the disk cache could not be cleared: %s", error)
+        self._update([], files)
+
+    def _reject(self, path: Path, error: Exception) -> None:
+        if isinstance(error, FileNotFoundError):
+            return  # collected, by whoever last wrote to the folder
+        log.warning("skipped %s in the disk cache: %s", path, error)
+        if isinstance(error, DamagedFile) and os.access(path.parent, os.W_OK):
+            path.unlink(missing_ok=True)
+        else:
+            self._skipped.add(path.name)
+
+    @staticmethod
+    def _touch(path: Path) -> None:
+        try:
+            os.utime(path)
+        except OSError as error:
+            log.debug("%s will be collected as if it had not been read: %s", path, error)
+
+    def _update(self, added: Iterable[tuple[BlockName, SpanInfo]], gone: Iterable[str]) -> None:
+        report, touched = Report(), {}
+        with self._lock:
+            for file in gone:
+                if entry := self._files.pop(file, None):
+                    name, span = entry
+                    self._pieces[name.hash, name.lane].remove(name)
+                    touched[name.hash, name.lane] = span
+            for name, span in added:
+                if str(name) not in self._files:
+                    self._files[str(name)] = (name, span)
+                    self._pieces[name.hash, name.lane].append(name)
+                    touched[name.hash, name.lane] = span
+            for key, span in touched.items():
+                lane, pieces = key[1], [name.heads for name in self._pieces[key]]
+                whole = self._shard.moves(lane) and cover(self._shard.heads(lane), pieces)
+                if whole and key not in self._whole:
+                    self._whole.add(key)
+                    report.found.append((span, lane))
+                elif not whole and key in self._whole:
+                    self._whole.remove(key)
+                    report.lost.append(key)
+                if not pieces:
+                    del self._pieces[key]
+            if report.found or report.lost:
+                self._report(report)

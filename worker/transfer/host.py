@@ -1,0 +1,51 @@
+"""The host tier: a rank's shards of evicted blocks, in the portable form."""
+
+import logging
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from worker.transfer.shard import Shard
+
+log = logging.getLogger("kvmesh.cache")
+
+
+class HostTier:
+    """One thread uses it, in plan order, so a slot is never read before it is written."""
+
+    def __init__(self, shard: Shard, slots: Sequence[int], pinned: bool) -> None:
+        self._lanes = [
+            shard.empty(lane, count if shard.moves(lane) else 0) for lane, count in enumerate(slots)
+        ]
+        parts = [part for lane in self._lanes for part in lane if part.numel()]
+        self._pinned = [part for part in parts if pinned and _pin(part)]
+
+    def write(self, lane: int, slots: Sequence[int], parts: Sequence[Tensor]) -> None:
+        for pool, part in zip(self._lanes[lane], parts, strict=True):
+            for row, slot in enumerate(slots):
+                pool[slot - 1].copy_(part[row], non_blocking=True)
+
+    def read(self, lane: int, slots: Sequence[int], device: torch.device) -> list[Tensor]:
+        parts = []
+        for pool in self._lanes[lane]:
+            part = torch.empty((len(slots), *pool.shape[1:]), dtype=pool.dtype, device=device)
+            for row, slot in enumerate(slots):
+                part[row].copy_(pool[slot - 1], non_blocking=True)
+            parts.append(part)
+        return parts
+
+    def close(self) -> None:
+        for part in self._pinned:
+            torch.cuda.cudart().cudaHostUnregister(part.data_ptr())
+        self._pinned = []
+
+
+def _pin(tensor: Tensor) -> bool:
+    """In place, since torch's own pinned allocator rounds sizes up to a power of two."""
+    status = int(torch.cuda.cudart().cudaHostRegister(tensor.data_ptr(), tensor.nbytes, 0))
+    if status:
+        log.warning(
+            "the host cache could not be pinned (CUDA error %d), and will be slower", status
+        )
+    return not status

@@ -1,0 +1,260 @@
+"""Does one rank's part of every transfer, on threads beside the step loop.
+
+The step loop only copies outgoing blocks within the device, so their slots are free at once. One
+thread does all that touches the host tier, in plan order; one writes the disk; a few read from the
+disk and from peers.
+"""
+
+import logging
+import threading
+import time
+from collections.abc import Callable, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
+from functools import partial
+from itertools import groupby
+from queue import Empty, SimpleQueue
+from typing import Any, cast
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from cluster.identity import Tier
+from worker.placement import Peers
+from worker.plan import BlockRef, Demote, Fetch, Lender, Report, Save, Sweep
+from worker.stores import DeviceStores
+from worker.transfer.disk import DiskTier
+from worker.transfer.host import HostTier
+from worker.transfer.protocol import Read, encode
+from worker.transfer.shard import Shard, cover, within
+from worker.transfer.side_stream import Mark, SideStream
+
+log = logging.getLogger("kvmesh.cache")
+
+_STAGED_RUNS = 16  # copies on their way off the device, before the step loop waits for one
+_READERS = 4
+_RESCAN_SECONDS = 5.0
+_CPU = torch.device("cpu")
+
+
+class Mover:
+    def __init__(
+        self,
+        stores: DeviceStores,
+        shard: Shard,
+        host: HostTier,
+        disk: DiskTier | None,
+        peers: Peers,
+        report: Callable[[Report], None],
+        fail: Callable[[BaseException], None],
+    ) -> None:
+        self._stores, self._shard, self._host, self._disk = stores, shard, host, disk
+        self._peers, self._report, self._fail = peers, report, fail
+        self._side = SideStream(stores.device)
+        self._staging = threading.Semaphore(_STAGED_RUNS)
+        self._in_order = ThreadPoolExecutor(1, "kvmesh-host")
+        self._readers = ThreadPoolExecutor(_READERS, "kvmesh-fetch")
+        self._disk_work: SimpleQueue[Callable[[], None] | None] = SimpleQueue()
+        self._progress = threading.Condition()
+        self._plans_done = 0
+        self._latest: Mark = None
+        self._closed = False
+        self._writer = threading.Thread(target=self._tend_disk, name="kvmesh-disk", daemon=True)
+        self._writer.start()
+
+    def export(self, exports: Sequence[Demote | Save]) -> None:
+        for lane, group in groupby(exports, lambda op: op.lane if isinstance(op, Demote) else None):
+            if lane is None:
+                for save in group:
+                    self._save(cast(Save, save).block)
+            elif self._shard.moves(lane):
+                demotes = cast(list[Demote], list(group))
+                for run in self._stores.runs(lane, len(demotes)):
+                    targets = [demote.host_slot for demote in demotes[run]]
+                    sources = [demote.device_slot for demote in demotes[run]]
+                    self._stage(lane, sources, partial(self._host.write, lane, targets))
+
+    def begin(self, fetches: Sequence[Fetch], sweeps: Sequence[Sweep]) -> None:
+        mark = self._side.mark() if fetches else None
+        for fetch in fetches:
+            self._in_turn(partial(self._promote, fetch, mark))
+        for sweep in sweeps:
+            self._in_turn(partial(self._disk_work.put, partial(self._sweep, sweep)))
+
+    def plan_done(self, number: int) -> None:
+        with self._progress:
+            self._plans_done, self._latest = number, self._side.mark()
+            self._progress.notify_all()
+
+    def lend(self, read: Read) -> list[np.ndarray[Any, Any]]:
+        """Answer a peer. Rank 0 holds the blocks leased."""
+        with self._progress:
+            if not self._progress.wait_for(lambda: self._plans_done >= read.plan, read.timeout):
+                raise TimeoutError("this rank has not reached the step that wrote the blocks")
+            mark = self._latest
+        lane = read.blocks[0].lane
+        parts = self._shard.empty(lane, len(read.blocks))
+        for tier in {block.tier for block in read.blocks}:
+            rows = [row for row, block in enumerate(read.blocks) if block.tier is tier]
+            found = self._gather([read.blocks[row] for row in rows], mark)
+            if len(rows) == len(read.blocks):
+                parts = found
+            else:
+                for part, some in zip(parts, found, strict=True):
+                    part[rows] = some
+        heads = within(range(read.first_head, read.stop_head), self._shard.heads(lane))
+        return [np.ascontiguousarray(_as_bytes(part)[:, heads]) for part in parts]
+
+    def close(self) -> None:
+        self._closed = True
+        self._disk_work.put(None)
+        self._in_order.shutdown(cancel_futures=True)
+        self._readers.shutdown(wait=False, cancel_futures=True)
+        self._writer.join()
+        self._host.close()
+
+    def _in_turn(self, action: Callable[[], object]) -> None:
+        self._in_order.submit(action).add_done_callback(self._check)
+
+    def _check(self, future: Future[Any]) -> None:
+        if not future.cancelled() and (error := future.exception()) and not self._closed:
+            self._fail(error)
+
+    def _stage(self, lane: int, slots: list[int], use: Callable[[list[Tensor]], None]) -> None:
+        self._staging.acquire()
+        parts, mark = self._stores.read(lane, slots), self._side.mark()
+
+        def finish() -> None:
+            try:
+                with self._side.after(mark):
+                    use(parts)
+            finally:
+                self._staging.release()
+
+        self._in_turn(finish)
+
+    def _save(self, block: BlockRef) -> None:
+        def write(parts: list[Tensor]) -> None:
+            assert self._disk is not None
+            self._disk.save(block.span, block.lane, parts)
+            self._report(Report(saves=1))
+
+        def queue(parts: list[Tensor]) -> None:
+            self._disk_work.put(partial(write, [part[0].cpu() for part in parts]))
+
+        if not self._shard.moves(block.lane):
+            self._report(Report(saves=1))
+        elif block.tier is Tier.DEVICE:
+            self._stage(block.lane, [block.slot], queue)
+        else:
+            self._in_turn(lambda: queue(self._host.read(block.lane, [block.slot], _CPU)))
+
+    def _tend_disk(self) -> None:
+        next_scan = time.monotonic() + _RESCAN_SECONDS
+        try:
+            while not self._closed:
+                if self._disk is not None and (started := time.monotonic()) >= next_scan:
+                    self._disk.scan()
+                    next_scan = started + max(_RESCAN_SECONDS, 50 * (time.monotonic() - started))
+                try:
+                    wait = max(0.0, next_scan - time.monotonic()) if self._disk else None
+                    action = self._disk_work.get(timeout=wait)
+                except Empty:
+                    continue
+                if action is not None:
+                    action()
+        except Exception as error:
+            self._fail(error)
+
+    def _sweep(self, sweep: Sweep) -> None:
+        if self._disk is not None:
+            self._disk.scan()
+            if sweep.delete:
+                self._disk.purge(sweep.root)
+        self._report(Report(job=sweep.job))
+
+    def _runs(self, fetch: Fetch, from_host: bool) -> list[list[int]]:
+        """This rank's blocks of a fetch, as indexes, in runs of one lane and a bounded size."""
+        by_lane: dict[int, list[int]] = {}
+        for index, block in enumerate(fetch.blocks):
+            on_host = fetch.lender is None and block.tier is Tier.HOST
+            if self._shard.moves(block.lane) and on_host == from_host:
+                by_lane.setdefault(block.lane, []).append(index)
+        return [
+            indexes[run]
+            for lane, indexes in by_lane.items()
+            for run in self._stores.runs(lane, len(indexes))
+        ]
+
+    def _promote(self, fetch: Fetch, mark: Mark) -> None:
+        for run in self._runs(fetch, from_host=True):
+            lane, slots = fetch.blocks[run[0]].lane, [fetch.blocks[index].slot for index in run]
+            with self._side.after(mark):
+                parts = self._host.read(lane, slots, self._stores.device)
+                self._stores.write(lane, [fetch.targets[index] for index in run], parts)
+        if runs := self._runs(fetch, from_host=False):
+            deadline = time.monotonic() + (fetch.lender.timeout if fetch.lender else 0.0)
+            future = self._readers.submit(self._fetch, fetch, runs, mark, deadline)
+            future.add_done_callback(self._check)
+        else:
+            self._report(Report(job=fetch.job))
+
+    def _fetch(self, fetch: Fetch, runs: list[list[int]], mark: Mark, deadline: float) -> None:
+        failed: list[int] = []
+        for run in runs:
+            blocks = [fetch.blocks[index] for index in run]
+            parts = self._shard.empty(blocks[0].lane, len(run))
+            if fetch.lender is None:
+                failed += [run[row] for row in self._read_disk(blocks, parts)]
+            elif failed or not self._read_peer(fetch.lender, blocks, parts, deadline):
+                failed += run
+                continue
+            with self._side.after(mark):
+                self._stores.write(blocks[0].lane, [fetch.targets[index] for index in run], parts)
+        self._report(Report(job=fetch.job, failed=failed))
+
+    def _read_disk(self, blocks: Sequence[BlockRef], parts: Sequence[Tensor]) -> list[int]:
+        """Returns the rows that could not be read."""
+        assert self._disk is not None
+        return [
+            row
+            for row, block in enumerate(blocks)
+            if not self._disk.read(block.span, block.lane, [part[row] for part in parts])
+        ]
+
+    def _read_peer(
+        self, lender: Lender, blocks: list[BlockRef], parts: Sequence[Tensor], deadline: float
+    ) -> bool:
+        lane = blocks[0].lane
+        rule, wanted = self._shard.layout.lanes[lane], self._shard.heads(lane)
+        theirs = [rule.head_range(rank, lender.ranks) for rank in range(lender.ranks)]
+        try:
+            for rank, heads in cover(wanted, theirs) or ():
+                if (left := deadline - time.monotonic()) <= 0:
+                    raise TimeoutError("it took too long")
+                request = encode(Read(lender.plan, blocks, heads.start, heads.stop, left))
+                arrays = cast(list[Any], self._peers.call(lender.group, rank, request, left))
+                for part, array in zip(parts, arrays, strict=True):
+                    _as_bytes(part)[:, within(heads, wanted)] = array
+        except Exception as error:  # whatever went wrong over there, we can compute instead
+            log.warning("a pull from group %s failed: %r", lender.group, error)
+            return False
+        return True
+
+    def _gather(self, blocks: list[BlockRef], mark: Mark) -> list[Tensor]:
+        """Host copies of blocks of one lane and tier."""
+        lane, tier, slots = blocks[0].lane, blocks[0].tier, [block.slot for block in blocks]
+        if tier is Tier.DEVICE:
+            with self._side.after(mark):
+                return [part.cpu() for part in self._stores.read(lane, slots)]
+        if tier is Tier.HOST:
+            return self._in_order.submit(self._host.read, lane, slots, _CPU).result()
+        parts = [part.zero_() for part in self._shard.empty(lane, len(blocks))]
+        if self._read_disk(blocks, parts):
+            raise FileNotFoundError("a block has gone from the disk cache")
+        return parts
+
+
+def _as_bytes(part: Tensor) -> np.ndarray[Any, Any]:
+    """[slots, heads, ...] -> a view [slots, heads, bytes], since numpy has no bfloat16."""
+    return part.flatten(2).view(torch.uint8).numpy()
