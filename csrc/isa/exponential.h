@@ -1,0 +1,70 @@
+// The softmax and the activations, as templates over a vector type `V`.
+#pragma once
+
+#include "isa/multiply.h"
+
+namespace kvmesh {
+namespace {
+
+// 2 ** x, within 2e-7 of it, and exactly 0 from -127 down. A NaN stays one.
+template <class V>
+KVMESH_INLINE typename V::F power_of_two(typename V::F x) {
+    // Adding this rounds to an integer, and leaves that integer plus 127 in the lowest bits.
+    const auto magic = V::set(12582912.0f + 127);
+    x = V::max(V::set(-127), x);
+    const auto shifted = x + magic, fraction = x - (shifted - magic);
+    auto sum = V::set(1.3266970e-3f);
+    sum = V::fma(sum, fraction, V::set(9.6754597e-3f));
+    sum = V::fma(sum, fraction, V::set(5.5507426e-2f));
+    sum = V::fma(sum, fraction, V::set(2.4022122e-1f));
+    sum = V::fma(sum, fraction, V::set(6.9314695e-1f));
+    sum = V::fma(sum, fraction, V::set(1.0f));
+    return sum * V::low_bits_to_exponent(shifted);
+}
+
+template <class V>
+float softmax(float* scores, Index width, Index first, Index last, float scale, Softmax& row) {
+    if (first >= last) {
+        __builtin_memset(scores, 0, width * sizeof(float));
+        return 1;
+    }
+    // Scores outside the range come from keys that may be NaN, so they are replaced, not added to.
+    for (Index i = 0; i < first; ++i) scores[i] = -__builtin_inff();
+    for (Index i = last; i < width; ++i) scores[i] = -__builtin_inff();
+    auto peaks = V::load(scores);
+    for (Index i = V::lanes; i < width; i += V::lanes) peaks = V::max(peaks, V::load(scores + i));
+    const float peak = V::largest(peaks) * scale;
+    float shrink = 1;
+    if (peak > row.peak) {
+        shrink = power_of_two<V>(V::set(row.peak - peak))[0];
+        row.peak = peak;
+    }
+    const auto factor = V::set(scale), offset = V::set(-row.peak);
+    auto total = V::set(0);
+    for (Index i = 0; i < width; i += V::lanes) {
+        const auto weights = power_of_two<V>(V::fma(V::load(scores + i), factor, offset));
+        V::store(scores + i, weights);
+        total += weights;
+    }
+    row.total = row.total * shrink + V::sum(total);
+    return shrink;
+}
+
+template <class V>
+void gate(const float* gate, const float* up, float* out, Index count, Activation activation) {
+    constexpr float log2_e = 1.44269504f;
+    for (Index i = 0; i < count; i += V::lanes) {
+        const auto x = V::load(gate + i);
+        auto argument = x;
+        if (activation == Activation::gelu_tanh) {  // (1 + tanh(y)) / 2 is sigmoid(2 y)
+            argument = x * V::fma(x * x, V::set(0.0713548163f), V::set(1.59576912f));
+        }
+        const auto exponent = V::min(V::set(126), argument * V::set(-log2_e));
+        auto result = activation == Activation::sigmoid ? V::set(1) : x;
+        result /= V::set(1) + power_of_two<V>(exponent);
+        V::store(out + i, up ? result * V::load(up + i) : result);
+    }
+}
+
+}  // namespace
+}  // namespace kvmesh

@@ -1,0 +1,50 @@
+// The few inner loops that exist once for each instruction set. All else is compiled for AVX2.
+#pragma once
+
+#include "types.h"
+
+namespace kvmesh {
+
+// c[rows, 16 * panels] (+)= a[rows, depth] * w. Strides of `a` and `w` count bytes.
+// Each sum runs in the order of the depth, so a row's result does not depend on the other rows.
+struct Product {
+    const char* a;  // in `Isa::operand`'s type
+    Index a_stride, rows;
+    const char* w;
+    Index panel_stride, panels;
+    Index depth;  // even
+    float* c;
+    Index c_stride;
+    bool accumulate;
+    Index ahead;  // while reading w[i], fetch w[i + ahead] into the cache
+};
+
+// One row's running softmax, over the keys seen so far.
+struct Softmax {
+    float peak;   // the largest score, scaled to an exponent of 2
+    float total;  // the sum of 2 ** (exponent - peak)
+};
+
+struct Isa {
+    Index tile_rows;  // products are fastest on a multiple of this many rows
+
+    // By the DType of `w`: the product, and the type in which it takes `a`.
+    void (*multiply[3])(const Product&);
+    DType operand[3];
+
+    // Turn `width` scores (a multiple of 16) into weights in place, zero outside [first, last).
+    // Returns the factor by which sums over earlier keys shrink.
+    float (*softmax)(float* scores, Index width, Index first, Index last, float scale, Softmax&);
+
+    // out = activation(gate) * up over `count` values (a multiple of 16). `up` may be null.
+    void (*gate)(const float* gate, const float* up, float* out, Index count, Activation);
+
+    // Round `count` values (a multiple of 16), in place or not. Null if no operand is bfloat16.
+    void (*to_bfloat16)(const float* from, void* to, Index count);
+};
+
+extern const Isa kAvx2;
+extern const Isa kAvx512;
+extern const Isa kAvx512Emulated;  // only in builds with KVMESH_EMULATE_AVX512
+
+}  // namespace kvmesh

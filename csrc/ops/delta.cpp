@@ -1,0 +1,192 @@
+#include "ops/delta.h"
+
+#include <algorithm>
+#include <cmath>
+#include <cstring>
+#include <stdexcept>
+
+#include "ops/pointwise.h"
+
+namespace kvmesh {
+namespace {
+
+constexpr Index kChunk = 64;  // tokens that are convolved before the state moves over them
+
+// The columns of a state are independent. A strip of them stays in L1 for a whole chunk.
+constexpr Index kStrip = 32;
+typedef float Eight __attribute__((vector_size(32), aligned(4)));
+struct StripRow {
+    Eight parts[kStrip / 8];
+};
+
+void copy_strip_row(void* to, const void* from, Index count) {
+    count == kStrip ? std::memcpy(to, from, sizeof(StripRow))
+                    : std::memcpy(to, from, count * sizeof(float));
+}
+
+// One token: S <- decay * S;  u = beta * (v - k S);  S <- S + outer(k, u);  returns q S.
+StripRow advance(StripRow* __restrict state, Index key_dim, const float* q, const float* k,
+                 const StripRow& v, float decay, float beta) {
+    constexpr int parts = kStrip / 8;
+    // q S follows from the old state too, so one pass that only reads gives both products.
+    StripRow recalled = {}, out = {}, update;
+    float overlap = 0;
+    for (Index i = 0; i < key_dim; ++i) {
+        for (int n = 0; n < parts; ++n) {
+            recalled.parts[n] += k[i] * state[i].parts[n];
+            out.parts[n] += q[i] * state[i].parts[n];
+        }
+    }
+#pragma omp simd reduction(+ : overlap)
+    for (Index i = 0; i < key_dim; ++i) overlap += q[i] * k[i];
+    for (int n = 0; n < parts; ++n) {
+        update.parts[n] = beta * (v.parts[n] - decay * recalled.parts[n]);
+        out.parts[n] = decay * out.parts[n] + overlap * update.parts[n];
+    }
+    for (Index i = 0; i < key_dim; ++i) {
+        for (int n = 0; n < parts; ++n) {
+            state[i].parts[n] = decay * state[i].parts[n] + k[i] * update.parts[n];
+        }
+    }
+    return out;
+}
+
+// One key head of one sequence. Its channels are its query, its key, then its G values.
+class HeadTask {
+public:
+    static Index scratch_bytes(const DeltaLayer& op) {
+        const Index rows = 2 * op.taps.cols + 2 * kChunk;
+        return (rows * padded_channels(op) + op.key_dim * kStrip) * sizeof(float);
+    }
+
+    HeadTask(const Isa& isa, const DeltaLayer& op, Index head, Index slot, char* scratch)
+        : isa_(isa), op_(op), head_(head), group_(op.value_heads / op.key_heads),
+          channels_(2 * op.key_dim + group_ * op.value_dim), past_(op.taps.cols - 1),
+          history_(op.history[slot * op.key_heads + head]),
+          states_(op.states[slot * op.key_heads + head]) {
+        const Index width = padded_channels(op);
+        taps_ = {reinterpret_cast<float*>(scratch), past_ + 1, width, width};
+        line_ = {taps_[taps_.rows], past_ + kChunk, width, width};
+        mixed_ = {line_[line_.rows], kChunk, width, width};
+        strip_ = reinterpret_cast<StripRow*>(mixed_[kChunk]);
+    }
+
+    void run(Rows qkv, Rows a, Rows b, bool fresh, Rows out) {
+        if (fresh) {
+            std::fill_n(history_, op_.history.cols, 0.0f);
+            std::fill_n(states_, op_.states.cols, 0.0f);
+        }
+        each_run([&](Index source, Index first, Index count) {
+            for (Index lag = 0; lag <= past_; ++lag) {
+                for (Index i = 0; i < count; ++i) taps_[lag][first + i] = op_.taps[source + i][lag];
+            }
+        });
+        for (Index lag = 0; lag < past_; ++lag) {
+            for (Index i = 0; i < channels_; ++i) line_[lag][i] = history_[i * past_ + lag];
+        }
+        for (Index first = 0; first < qkv.rows; first += kChunk) {
+            const Index count = std::min(kChunk, qkv.rows - first);
+            convolve(qkv.slice(first, count));
+            for (Index g = 0; g < group_; ++g) {
+                recur(g, a.slice(first, count), b.slice(first, count), out.slice(first, count));
+            }
+        }
+        for (Index lag = 0; lag < past_; ++lag) {
+            for (Index i = 0; i < channels_; ++i) history_[i * past_ + lag] = line_[lag][i];
+        }
+    }
+
+private:
+    static Index padded_channels(const DeltaLayer& op) {
+        return round_up(2 * op.key_dim + op.value_heads / op.key_heads * op.value_dim, 16);
+    }
+
+    // Calls `visit(first channel in the layer, first channel here, count)` for q, k and v.
+    template <class Visit>
+    void each_run(Visit visit) const {
+        const Index dim = op_.key_dim, keys = op_.key_heads * dim, values = group_ * op_.value_dim;
+        visit(head_ * dim, 0, dim);
+        visit(keys + head_ * dim, dim, dim);
+        visit(2 * keys + head_ * values, 2 * dim, values);
+    }
+
+    // Fills `mixed_`, and leaves the last inputs at the start of `line_`.
+    void convolve(Rows qkv) {
+        const Index dim = op_.key_dim;
+        for (Index token = 0; token < qkv.rows; ++token) {
+            each_run([&](Index source, Index first, Index count) {
+                std::copy_n(qkv[token] + source, count, line_[past_ + token] + first);
+            });
+            float* mixed = mixed_[token];
+            std::fill_n(mixed, mixed_.cols, 0.0f);
+            for (Index lag = 0; lag <= past_; ++lag) {
+                const float *tap = taps_[lag], *input = line_[token + lag];
+                for (Index i = 0; i < channels_; ++i) mixed[i] += tap[i] * input[i];
+            }
+            isa_.gate(mixed, nullptr, mixed, mixed_.cols, Activation::silu);
+            const float q = 1 / std::sqrt((sum_of_squares(mixed, dim) + 1e-6f) * dim);
+            const float k = 1 / std::sqrt(sum_of_squares(mixed + dim, dim) + 1e-6f);
+            for (Index i = 0; i < dim; ++i) mixed[i] *= q, mixed[dim + i] *= k;
+        }
+        std::memmove(line_.data, line_[qkv.rows], past_ * line_.stride * sizeof(float));
+    }
+
+    void recur(Index g, Rows a, Rows b, Rows out) {
+        const Index head = head_ * group_ + g, key_dim = op_.key_dim, value_dim = op_.value_dim;
+        float decays[kChunk], betas[kChunk];
+        for (Index token = 0; token < a.rows; ++token) {
+            const float x = a[token][head] + op_.dt_bias[head];
+            const float softplus = x > 20 ? x : std::log1p(std::exp(x));
+            decays[token] = std::exp(-std::exp(op_.a_log[head]) * softplus);
+            betas[token] = 1 / (1 + std::exp(-b[token][head]));
+        }
+        const Rows state{states_ + g * key_dim * value_dim, key_dim, value_dim, value_dim};
+        // Strips jump through the state, which the hardware's prefetcher would not follow.
+        for (Index i = 0; i < key_dim * value_dim; i += 16) __builtin_prefetch(state.data + i, 1, 2);
+        for (Index first = 0; first < value_dim; first += kStrip) {
+            const Index count = std::min(kStrip, value_dim - first);
+            if (count < kStrip) std::fill_n(strip_, key_dim, StripRow{});
+            for (Index i = 0; i < key_dim; ++i) copy_strip_row(strip_ + i, state[i] + first, count);
+            for (Index token = 0; token < a.rows; ++token) {
+                const float *q = mixed_[token], *k = q + key_dim;
+                StripRow v = {};
+                copy_strip_row(&v, k + key_dim + g * value_dim + first, count);
+                const StripRow result = advance(strip_, key_dim, q, k, v, decays[token], betas[token]);
+                copy_strip_row(out[token] + head * value_dim + first, &result, count);
+            }
+            for (Index i = 0; i < key_dim; ++i) copy_strip_row(state[i] + first, strip_ + i, count);
+        }
+    }
+
+    const Isa& isa_;
+    const DeltaLayer& op_;
+    const Index head_, group_, channels_, past_;
+    float *const history_, *const states_;
+    Rows taps_;   // [width, channels]
+    Rows line_;   // the convolution's inputs: `past_` earlier ones, then the chunk's
+    Rows mixed_;  // its outputs
+    StripRow* strip_;
+};
+
+}  // namespace
+
+void gated_delta(Context& context, Rows qkv, Rows a, Rows b, const DeltaLayer& op,
+                 const Batch& batch, Rows out) {
+    for (Index sequence = 0; sequence < batch.sequences; ++sequence) {
+        const size_t row = batch.rows[sequence];
+        if (row >= size_t(batch.table_rows) || size_t(batch.slots(row)[0]) >= size_t(op.slots)) {
+            throw std::out_of_range("a sequence's state lies outside its table or store");
+        }
+    }
+    context.reserve_local(HeadTask::scratch_bytes(op));
+    context.pool.run(op.key_heads * batch.sequences, [&](Index task, int thread) {
+        const Index head = task / batch.sequences, sequence = task % batch.sequences;
+        const Index first = batch.query_starts[sequence], count = batch.tokens(sequence);
+        const Index slot = batch.slots(batch.rows[sequence])[0];
+        HeadTask(context.isa, op, head, slot, context.local[thread].data())
+            .run(qkv.slice(first, count), a.slice(first, count), b.slice(first, count),
+                 batch.positions[first] == 0, out.slice(first, count));
+    });
+}
+
+}  // namespace kvmesh

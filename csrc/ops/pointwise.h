@@ -1,0 +1,28 @@
+// Kernels that work on each row alone: norms, rotations, sums, gates and copies.
+#pragma once
+
+#include "runtime/context.h"
+
+namespace kvmesh {
+
+float sum_of_squares(const float* x, Index count);
+
+// The RMS norm of one row. `out` may be `x`.
+void normalize(const float* x, const float* weight, float eps, Index count, float* out);
+
+// Turn the first `count` values in place by one row of a rope table.
+void rotate(float* x, const float* angles, Index count);
+
+// If `residual` has data, add x to it in place, and norm that.
+void rms_norm(Context&, Rows x, const float* weight, float eps, Rows residual, Rows out);
+
+void add(Context&, Rows x, Rows y, Rows out);
+
+// x * activation(gates), where `gates` has the columns of `x`, or one.
+void gate(Context&, Rows x, Rows gates, Activation, Rows out);
+
+void concat(Context&, Rows x, Rows y, Index heads, Rows out);
+
+void copy(Context&, Rows x, Rows out);
+
+}  // namespace kvmesh

@@ -1,0 +1,40 @@
+// The plain types that every part of the extension shares.
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+
+namespace kvmesh {
+
+using Index = std::ptrdiff_t;
+
+enum class DType { bfloat16, float16, float32 };
+enum class Activation { silu, gelu_tanh, sigmoid };
+
+// A float32 matrix that someone else owns. `stride` counts elements.
+struct Rows {
+    float* data = nullptr;
+    Index rows = 0, cols = 0, stride = 0;
+
+    float* operator[](Index row) const { return data + row * stride; }
+    Rows columns(Index first, Index count) const { return {data + first, rows, count, stride}; }
+    Rows slice(Index first, Index count) const { return {(*this)[first], count, cols, stride}; }
+};
+
+// The right-hand side of every product is stored as panels of 16 columns, so that one step along
+// the shared dimension reads whole cache lines. Its depth is padded with zeros to an even number.
+//   bfloat16:          [depth / 2][16][2], the pairs that VDPBF16PS multiplies
+//   float16, float32:  [depth][16]
+constexpr Index kPanel = 16;
+
+// These are static so that the copies compiled for AVX-512 never replace the others at link time.
+static constexpr Index size_of(DType dtype) { return dtype == DType::float32 ? 4 : 2; }
+static constexpr Index ceil_div(Index n, Index unit) { return (n + unit - 1) / unit; }
+static constexpr Index round_up(Index n, Index unit) { return ceil_div(n, unit) * unit; }
+
+// Where element (k, column) of a panel lies, in elements.
+static constexpr Index panel_offset(DType dtype, Index k, Index column) {
+    return dtype == DType::bfloat16 ? (k & ~1) * kPanel + 2 * column + (k & 1) : k * kPanel + column;
+}
+
+}  // namespace kvmesh

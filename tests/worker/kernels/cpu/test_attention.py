@@ -1,0 +1,163 @@
+"""Paged attention equals the reference's, through scattered slots that start out as NaN."""
+
+import random
+from dataclasses import replace
+
+import psutil
+import pytest
+import torch
+
+from tests.support.cpu import DTYPES, assert_close, back_ends, batch_of, every_path, randn, strided
+from worker.kernels.interface import AttentionOp, LatentOp
+from worker.kernels.reference import TorchKernels
+
+STALE = 10**9
+LONGEST = 700
+
+
+def rope(dims):
+    angles = torch.arange(LONGEST)[:, None] * 100 ** -torch.linspace(0, 1, dims // 2)
+    return torch.cat([angles.cos(), angles.sin()], 1)
+
+
+class Pair:
+    """The tuned kernels beside the reference, with caches of the same type and the same table."""
+
+    def __init__(self, isa, dtype, op, block, rows=3, threads=3):
+        self.op, self.block = op, block
+        self.kernels = back_ends(isa, dtype, threads)[0], TorchKernels(torch.device("cpu"), dtype)
+        # A key that two back ends compute a bit apart may round to different cached values.
+        self.tolerance = {torch.bfloat16: 1e-2, torch.float16: 2e-3, torch.float32: 2e-5}[dtype]
+        if dtype == torch.bfloat16 and isa != "avx2":
+            self.tolerance = 5e-2
+        width = -(-LONGEST // block)
+        self.table = (1 + torch.randperm(rows * width)).view(rows, width).int()
+        slots = torch.arange(rows * width + 1)
+        self.stores = [self._new_store(kernels, len(slots)) for kernels in self.kernels]
+        for store in self.stores:
+            store.write(slots, [torch.full_like(part, torch.nan) for part in store.read(slots)])
+
+    def _new_store(self, kernels, slots):
+        op = self.op
+        if isinstance(op, LatentOp):
+            return kernels.latent_store(2, slots, self.block, op.latent_dim + op.rope.shape[1])
+        return kernels.kv_store(2, slots, op.kv_heads, self.block, op.head_dim)
+
+    def step(self, spans):
+        op, table = self.op, torch.full_like(self.table, STALE)
+        for row, first, count in spans:
+            window = getattr(op, "window", 0) or LONGEST
+            seen = slice(
+                max(0, first - window + 1) // self.block, -(-(first + count) // self.block)
+            )
+            table[row, seen] = self.table[row, seen]
+        batch = batch_of(table, spans)
+        if isinstance(op, LatentOp):
+            dim = op.latent_dim + op.rope.shape[1]
+            name, widths = "latent_attention", [op.heads * dim, dim]
+        else:
+            name, widths = "attention", [(op.heads + 2 * op.kv_heads) * op.head_dim]
+        inputs = [randn(len(batch.positions), width) for width in widths]
+        actual, expected = (
+            getattr(kernels, name)(*map(strided, inputs), op, store, batch)
+            for kernels, store in zip(self.kernels, self.stores, strict=True)
+        )
+        assert_close(actual, expected, self.tolerance)
+
+    def run_mixed_steps(self, steps=7):
+        generator, done = random.Random(self.block), [0] * len(self.table)
+        for _ in range(steps):
+            counts = [generator.choice([1, 1, 2, 17, 64, 97]) for _ in done]
+            self.step([(row, done[row], count) for row, count in enumerate(counts)])
+            done = [before + count for before, count in zip(done, counts, strict=True)]
+
+
+@every_path
+@pytest.mark.parametrize(
+    ("heads", "kv_heads", "dim", "rotary", "block", "window", "normed"),
+    [
+        (9, 3, 64, 64, 64, 0, False),
+        (2, 2, 24, 8, 16, 0, True),
+        (4, 1, 7, 6, 256, 0, False),
+        (2, 1, 32, 32, 32, 45, True),
+        (2, 1, 16, 16, 21, 150, False),
+        (50, 1, 8, 8, 128, 1, False),
+    ],
+)
+def test_prefill_and_decode_mixed(isa, dtype, heads, kv_heads, dim, rotary, block, window, normed):
+    norms = [1 + randn(dim, scale=0.2) if normed else None for _ in range(2)]
+    op = AttentionOp(0, 1, heads, kv_heads, dim, dim**-0.5, rope(rotary), window, *norms)
+    Pair(isa, dtype, op, block).run_mixed_steps()
+
+
+@every_path
+@pytest.mark.parametrize(("heads", "latent", "rotary", "block"), [(4, 64, 16, 64), (3, 21, 4, 16)])
+def test_latent(isa, dtype, heads, latent, rotary, block):
+    op = LatentOp(0, 1, heads, latent, (latent + rotary) ** -0.5, rope(rotary))
+    Pair(isa, dtype, op, block).run_mixed_steps()
+
+
+@every_path
+@pytest.mark.parametrize("window", [0, 400])
+def test_a_long_context_is_split_over_threads(isa, dtype, window):
+    op = AttentionOp(0, 0, 2, 1, 16, 0.25, rope(16), window)
+    pair = Pair(isa, dtype, op, 32, rows=1, threads=4)
+    for first, count in [(0, 600), (600, 1), (601, 20), (621, 1)]:
+        pair.step([(0, first, count)])
+
+
+@every_path
+@pytest.mark.parametrize("threads", [1, 4])
+def test_sequences_that_share_prefixes_as_a_tree(isa, dtype, threads):
+    op = AttentionOp(0, 0, 16, 2, 16, 0.25, rope(16))
+    pair = Pair(isa, dtype, op, 16, rows=12, threads=threads)
+    pair.step([(0, 0, 400)])
+    lengths = [400]
+    generator = random.Random(0)
+    for row in range(1, 12):
+        parent = generator.randrange(row)
+        blocks = lengths[parent] // 16 - generator.choice([0, 0, 1, 5])
+        pair.table[row, :blocks] = pair.table[parent, :blocks]
+        own = generator.choice([0, 3, 15, 40])
+        if own:
+            pair.step([(row, 16 * blocks, own)])
+        lengths.append(16 * blocks + own)
+    for turn in range(2):
+        pair.step([(row, length + turn, 1) for row, length in enumerate(lengths)])
+
+
+@pytest.mark.parametrize("dtype", DTYPES, ids=str)
+@pytest.mark.parametrize(
+    "op",
+    [AttentionOp(0, 1, 4, 2, 23, 0.2, rope(8)), LatentOp(0, 1, 2, 24, 0.2, rope(8))],
+    ids=["keys-and-values", "latent"],
+)
+def test_blocks_pass_between_back_ends_in_the_portable_form(dtype, op):
+    pair = Pair("avx2", dtype, op, 16)
+    pair.step([(0, 0, 41)])
+    first, second, third = pair.table[:, :3].long()
+    for source, target in (pair.stores, pair.stores[::-1]):
+        parts = source.read(first)
+        assert all(part.is_contiguous() for part in parts)
+        target.write(second, parts)
+        target.copy(second, third)
+    pair.step([(1, 41, 1), (2, 35, 9)])
+
+
+def test_a_batch_that_points_outside_the_store_is_refused():
+    tuned, _ = back_ends("avx2", torch.float32)
+    op, store = AttentionOp(0, 0, 1, 1, 8, 1.0, rope(8)), tuned.kv_store(1, 4, 1, 16, 8)
+    for slot, span in [(4, (0, 0, 1)), (-1, (0, 0, 1)), (1, (0, 16, 1)), (1, (1, 0, 1))]:
+        batch = batch_of(torch.tensor([[slot]], dtype=torch.int32), [span])
+        with pytest.raises(IndexError, match="outside its table or store"):
+            tuned.attention(randn(1, 24), op, store, batch)
+    with pytest.raises(IndexError, match="rope table"):
+        tuned.attention(randn(1, 24), replace(op, rope=op.rope[:0]), store, batch)
+
+
+def test_a_store_takes_memory_only_as_its_slots_are_used():
+    tuned, _ = back_ends("avx2", torch.bfloat16)
+    before = psutil.Process().memory_info().rss
+    store = tuned.kv_store(30, 4000, 3, 64, 64)  # 5.9 GB
+    store.copy(torch.tensor([1]), torch.tensor([3999]))
+    assert psutil.Process().memory_info().rss - before < 50e6

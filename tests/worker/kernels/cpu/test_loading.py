@@ -1,0 +1,96 @@
+"""Which path is chosen, what is said about it, and how its threads behave."""
+
+import platform
+import sys
+import time
+from concurrent.futures import ThreadPoolExecutor
+
+import psutil
+import pytest
+import torch
+
+from tests.support.cpu import ISAS, CpuKernels, every_path, randn
+from worker.kernels import cpu
+from worker.kernels.cpu import choice
+from worker.kernels.select import select_kernels
+
+
+def description():
+    return select_kernels(torch.device("cpu"), torch.bfloat16, 2, "auto").description
+
+
+def test_the_widest_real_instruction_set_is_chosen():
+    with open("/proc/cpuinfo") as cpuinfo:
+        name = "AVX512-BF16" if "avx512_bf16" in cpuinfo.read() else "AVX2"
+    assert description() == f"C++ kernels, {name}, 2 threads"
+
+
+@every_path
+def test_every_path_passes_the_self_check(isa, dtype):
+    assert choice.agrees_with_baseline(CpuKernels(dtype, 1, isa))
+
+
+@pytest.mark.skipif(len(ISAS) == 1, reason="this build has only one path")
+def test_a_path_that_fails_the_self_check_gives_way_to_avx2(monkeypatch):
+    wide = next(isa for isa in ISAS if isa != "avx2")
+    monkeypatch.setattr(choice._native, "runnable_isas", lambda: [wide, "avx2"])
+    assert description() == f"C++ kernels, {wide.upper()}, 2 threads"
+
+    attention = CpuKernels.attention
+    monkeypatch.setattr(
+        CpuKernels,
+        "attention",
+        lambda self, *args: attention(self, *args) * (1 if "AVX2" in self.description else 1.1),
+    )
+    assert description().startswith("C++ kernels, AVX2, 2 threads (the AVX512-BF16")
+
+
+@pytest.mark.parametrize(
+    ("break_it", "reason"),
+    [
+        (lambda patch: patch.setattr(platform, "machine", lambda: "aarch64"), "on aarch64"),
+        (lambda patch: patch.setattr(cpu, "REQUIRED_FLAGS", {"avx9"}), "lacks AVX9"),
+        (
+            lambda patch: patch.setitem(sys.modules, "worker.kernels.cpu._native", None),
+            "installed without its C++ extension",
+        ),
+    ],
+)
+def test_plain_torch_runs_and_says_why(monkeypatch, break_it, reason):
+    break_it(monkeypatch)
+    assert description().startswith("plain torch")
+    assert reason in description()
+
+
+def test_many_more_threads_than_cores_still_agree():
+    x, weight = randn(20, 64), randn(200, 64)
+
+    def work(threads):
+        kernels = CpuKernels(torch.bfloat16, threads, ISAS[0])
+        packed = kernels.pack(weight)
+        return torch.stack([kernels.linear(x, packed) for _ in range(200)])
+
+    with ThreadPoolExecutor(4) as pool:
+        alone, *crowded = pool.map(work, [1, 2, 7, 16])
+    assert all(torch.equal(alone, results) for results in crowded)
+
+
+def test_threads_sleep_when_idle_and_end_with_their_kernels():
+    def thread_ids():
+        return {thread.id for thread in psutil.Process().threads()}
+
+    x, weight, before = randn(20, 64), randn(200, 64), thread_ids()
+    kernels = CpuKernels(torch.float32, 3, "avx2")
+    helpers = thread_ids() - before
+    assert len(helpers) == 2
+    kernels.linear(x, kernels.pack(weight))
+
+    def wait_until(condition):
+        deadline = time.monotonic() + 30
+        while not condition():
+            assert time.monotonic() < deadline
+            time.sleep(0.01)
+
+    wait_until(lambda: all(psutil.Process(i).status() == psutil.STATUS_SLEEPING for i in helpers))
+    del kernels
+    wait_until(lambda: not helpers & thread_ids())

@@ -1,0 +1,67 @@
+"""The types of the C++ extension, csrc/module.cpp. Every address is an int, and null is 0."""
+
+from collections.abc import Callable
+from enum import Enum
+from typing import Any
+
+import numpy as np
+
+def runnable_isas() -> list[str]:
+    """The instruction sets that this build has and this CPU runs, the fastest first."""
+
+class DType(Enum):
+    bfloat16 = 0
+    float16 = 1
+    float32 = 2
+
+class Activation(Enum):
+    silu = 0
+    gelu_tanh = 1
+    sigmoid = 2
+
+class _Struct:
+    """Takes the fields of the C++ struct with the same name, in order."""
+
+    def __init__(self, *fields: Any) -> None: ...
+
+class AttentionLayer(_Struct): ...
+class Batch(_Struct): ...
+class Cache(_Struct): ...
+class DeltaLayer(_Struct): ...
+class Route(_Struct): ...
+
+class Matrix(_Struct):
+    def bytes(self) -> int: ...
+    def at(self, place: int, /) -> Matrix: ...
+
+class Recording: ...
+
+class Exchange:
+    def __init__(self, memory: int, rank: int, pids: list[int], timeout: float, /) -> None: ...
+    @staticmethod
+    def bytes_needed(ranks: int, /) -> int: ...
+    def all_gather(self, part: int, out: int, size: int, /) -> None: ...
+    def leave(self) -> None: ...
+
+class Runner:
+    def __init__(self, isa: str, dtype: DType, threads: int, /) -> None: ...
+    def empty(self, rows: int, cols: int, /) -> np.ndarray: ...
+    def begin_recording(self) -> None: ...
+    def end_recording(self) -> Recording: ...
+    def replay(self, recording: Recording, /) -> None: ...
+    def all_reduce(self, exchange: Exchange, values: int, count: int, /) -> None: ...
+
+    # Each takes the arguments of the C++ kernel with the same name, after its context.
+    add: Callable[..., None]
+    attention: Callable[..., None]
+    concat: Callable[..., None]
+    copy: Callable[..., None]
+    embed: Callable[..., None]
+    experts: Callable[..., None]
+    gate: Callable[..., None]
+    gated_delta: Callable[..., None]
+    head_linear: Callable[..., None]
+    linear: Callable[..., None]
+    pack: Callable[..., None]
+    rms_norm: Callable[..., None]
+    route: Callable[..., None]

@@ -1,0 +1,64 @@
+"""Picks the instruction set. The wide one must first agree with AVX2 on a small decoder layer."""
+
+import torch
+from torch import Tensor
+
+from worker.kernels.cpu import _native
+from worker.kernels.cpu.kernels import CpuKernels
+from worker.kernels.interface import AttentionOp, Batch
+
+BASELINE = "avx2"
+
+
+def best_kernels(dtype: torch.dtype, threads: int) -> CpuKernels:
+    best = _native.runnable_isas()[0]
+    if best == BASELINE or agrees_with_baseline(CpuKernels(dtype, 1, best)):
+        return CpuKernels(dtype, threads, best)
+    kernels = CpuKernels(dtype, threads, BASELINE)
+    kernels.description += f" (the {best.upper()} kernels failed their self-check)"
+    return kernels
+
+
+def agrees_with_baseline(kernels: CpuKernels) -> bool:
+    """Whether every inner loop, at every tile height, gives AVX2's results up to rounding."""
+    tolerance = 3e-2 if kernels.dtype == torch.bfloat16 else 3e-3
+    expected = _probe(CpuKernels(kernels.dtype, 1, BASELINE))
+    return all(
+        bool((ours - theirs).norm() <= tolerance * theirs.norm())
+        for ours, theirs in zip(_probe(kernels), expected, strict=True)
+    )
+
+
+def _probe(kernels: CpuKernels) -> list[Tensor]:
+    generator = torch.Generator().manual_seed(0)
+    tokens, hidden, dim, block = 37, 50, 24, 16
+
+    def random(rows: int, cols: int) -> Tensor:
+        return torch.randn(rows, cols, generator=generator)
+
+    def ints(*values: int) -> Tensor:
+        return torch.tensor(values, dtype=torch.int32)
+
+    x = random(tokens, hidden)
+    projection = kernels.pack(random(4 * dim + 1, hidden) / hidden**0.5)
+    gated = kernels.pack_gated(random(dim, hidden), random(dim, hidden))
+    results = [kernels.linear(x[:rows], projection) for rows in range(1, 10)]
+    results.append(kernels.gated_linear(x, gated, "silu"))
+
+    positions = ints(*range(tokens))
+    batch = Batch(
+        token_ids=positions,
+        positions=positions,
+        token_rows=positions * 0,
+        query_starts=ints(0, tokens),
+        context_lens=ints(tokens),
+        rows=ints(0),
+        tables=(ints(3, 1, 2)[None],),
+        decodes=0,
+        max_query_len=tokens,
+        max_context_len=tokens,
+    )
+    op = AttentionOp(0, 0, 2, 1, dim, dim**-0.5, rope=random(tokens, dim).cos())
+    qkv = kernels.linear(x, projection)[:, : 4 * dim]
+    results.append(kernels.attention(qkv, op, kernels.kv_store(1, 4, 1, block, dim), batch))
+    return results

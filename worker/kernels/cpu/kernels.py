@@ -1,0 +1,224 @@
+"""The kernel interface on the extension. Each method checks shapes and makes one call into C++."""
+
+from typing import Literal
+
+import torch
+from torch import Tensor
+
+from worker.collectives import Collectives
+from worker.kernels.cpu import _native, shared_memory
+from worker.kernels.cpu.addresses import NO_ROWS, Rows, address_of, native_batch, rows_of
+from worker.kernels.cpu.replay import Replayer
+from worker.kernels.cpu.stores import KeyValueStore, LatentStore
+from worker.kernels.cpu.weights import Experts, Matrices, Packer, native_dtype
+from worker.kernels.interface import (
+    Activation,
+    AttentionOp,
+    Batch,
+    DeltaOp,
+    Forward,
+    LatentOp,
+    RecurrentStore,
+    RouteOp,
+    SlotStore,
+)
+from worker.kernels.reference import TorchKernels
+
+
+class CpuKernels(TorchKernels):
+    """See `Kernels` for what each method does. Activations are always float32."""
+
+    def __init__(self, dtype: torch.dtype, threads: int, isa: str) -> None:
+        super().__init__(torch.device("cpu"), dtype)
+        if isa not in _native.runnable_isas():
+            raise ValueError(f"this CPU and build cannot run {isa}")
+        self.activation_dtype = torch.float32
+        self.description = f"C++ kernels, {isa.upper()}, {threads} thread{'s' * (threads != 1)}"
+        self._runner = _native.Runner(isa, native_dtype(dtype), threads)
+        self._packer = Packer(self._runner, dtype)
+        self._replayable = True
+
+    def _result(self, rows: int, cols: int) -> tuple[Tensor, Rows]:
+        out = torch.from_numpy(self._runner.empty(rows, cols))
+        return out, (out.data_ptr(), rows, cols, cols)
+
+    def pack(self, weight: Tensor, bias: Tensor | None = None) -> Matrices:
+        return self._packer.pack(weight[None], bias=bias)
+
+    def linear(self, x: Tensor, weight: Matrices) -> Tensor:
+        return self.gated_linear(x, weight, "silu")  # which a plain matrix does not apply
+
+    def embed(self, ids: Tensor, weight: Matrices, first: int) -> Tensor:
+        out, target = self._result(len(ids), weight.inputs)
+        self._runner.embed(address_of(ids, len(ids), torch.int32), weight.native, first, target)
+        return out
+
+    def pack_gated(self, gate: Tensor, up: Tensor, bias: Tensor | None = None) -> Matrices:
+        return self._packer.pack(gate[None], up[None], bias=bias)
+
+    def gated_linear(self, x: Tensor, weight: Matrices, activation: Activation) -> Tensor:
+        source = rows_of(x, cols=weight.inputs)
+        out, target = self._result(source[1], weight.outputs)
+        self._runner.linear(source, weight.native, _native.Activation[activation], target)
+        return out
+
+    def rms_norm(
+        self, x: Tensor, weight: Tensor, eps: float, residual: Tensor | None = None
+    ) -> Tensor:
+        rows, cols = x.shape
+        out, target = self._result(rows, cols)
+        sums = NO_ROWS if residual is None else rows_of(residual, rows, cols)
+        self._runner.rms_norm(rows_of(x), address_of(weight, cols), eps, sums, target)
+        return out
+
+    def add(self, x: Tensor, y: Tensor) -> Tensor:
+        out, target = self._result(*x.shape)
+        self._runner.add(rows_of(x), rows_of(y, *x.shape), target)
+        return out
+
+    def gate(self, x: Tensor, gate: Tensor, function: Literal["sigmoid", "silu"]) -> Tensor:
+        rows, cols = x.shape
+        out, target = self._result(rows, cols)
+        gates = rows_of(gate, rows, 1 if gate.shape[1] == 1 else cols)
+        self._runner.gate(rows_of(x), gates, _native.Activation[function], target)
+        return out
+
+    def concat(self, x: Tensor, y: Tensor, heads: int) -> Tensor:
+        out, target = self._result(len(x), x.shape[1] + y.shape[1])
+        self._runner.concat(rows_of(x), rows_of(y, len(x)), heads, target)
+        return out
+
+    def kv_store(self, layers: int, slots: int, heads: int, block: int, dim: int) -> SlotStore:
+        return KeyValueStore(layers, slots, heads, block, dim, self.dtype)
+
+    def attention(self, qkv: Tensor, op: AttentionOp, store: SlotStore, batch: Batch) -> Tensor:
+        assert isinstance(store, KeyValueStore)
+        dim = op.head_dim
+        width, fresh_width = op.heads * dim, 2 * op.kv_heads * dim
+        address, tokens, _, stride = rows_of(qkv, len(batch.token_ids), width + fresh_width)
+        layer = _native.AttentionLayer(
+            store.native(op.layer, op.kv_heads, dim, dim),
+            op.heads,
+            op.scale,
+            rows_of(op.rope, cols=min(dim, op.rope.shape[1])),
+            op.window,
+            address_of(op.q_norm, dim),
+            address_of(op.k_norm, dim),
+            op.eps,
+        )
+        queries = address, tokens, width, stride
+        fresh = address + width * qkv.itemsize, tokens, fresh_width, stride
+        out, target = self._result(tokens, width)
+        self._runner.attention(queries, fresh, layer, native_batch(batch, op.lane), target)
+        return out
+
+    def latent_store(self, layers: int, slots: int, block: int, dim: int) -> SlotStore:
+        return LatentStore(layers, slots, block, dim, self.dtype)
+
+    def latent_attention(
+        self, queries: Tensor, latent: Tensor, op: LatentOp, store: SlotStore, batch: Batch
+    ) -> Tensor:
+        assert isinstance(store, LatentStore)
+        tokens, dim = len(batch.token_ids), op.latent_dim + op.rope.shape[1]
+        cache = store.native(op.layer, 1, dim, op.latent_dim)
+        out, target = self._result(tokens, op.heads * op.latent_dim)
+        self._runner.attention(
+            rows_of(queries, tokens, op.heads * dim),
+            rows_of(latent, tokens, dim),
+            _native.AttentionLayer(cache, op.heads, op.scale, rows_of(op.rope), 0, 0, 0, 0.0),
+            native_batch(batch, op.lane),
+            target,
+        )
+        return out
+
+    def pack_heads(self, weight: Tensor) -> Matrices:
+        return self._packer.pack(weight)
+
+    def head_linear(self, x: Tensor, weight: Matrices) -> Tensor:
+        out, target = self._result(len(x), weight.depth * weight.outputs)
+        source = rows_of(x, cols=weight.depth * weight.inputs)
+        self._runner.head_linear(source, weight.native, target)
+        return out
+
+    def route(self, logits: Tensor, op: RouteOp) -> tuple[Tensor, Tensor]:
+        tokens, count = logits.shape
+        if op.top_k > count or op.group_top * op.groups > count:
+            raise ValueError(f"{count} experts are too few for {op}")
+        rule = _native.Route(
+            op.scoring == "softmax",
+            op.normalize,
+            op.scale,
+            address_of(op.bias, count),
+            op.groups,
+            op.kept_groups,
+            op.group_top,
+        )
+        chosen = torch.from_numpy(self._runner.empty(tokens, op.top_k).view("int32"))
+        shares, target = self._result(tokens, op.top_k)
+        self._runner.route(rows_of(logits), rule, chosen.data_ptr(), target)
+        return chosen, shares
+
+    def pack_experts(self, gate: Tensor, up: Tensor, down: Tensor) -> Experts:
+        if down.mT.shape != gate.shape:
+            raise ValueError(f"experts of {gate.shape} cannot end in {down.shape}")
+        return Experts(self._packer.pack(gate, up), self._packer.pack(down))
+
+    def experts(
+        self, x: Tensor, weight: Experts, chosen: Tensor, shares: Tensor, activation: Activation
+    ) -> Tensor:
+        out, target = self._result(*x.shape)
+        self._runner.experts(
+            rows_of(x, cols=weight.gate_up.inputs),
+            weight.gate_up.native,
+            weight.down.native,
+            weight.down.depth,
+            address_of(chosen, shares.numel(), torch.int32),
+            rows_of(shares, len(x)),
+            _native.Activation[activation],
+            target,
+        )
+        return out
+
+    def gated_delta(
+        self, qkv: Tensor, a: Tensor, b: Tensor, op: DeltaOp, store: RecurrentStore, batch: Batch
+    ) -> Tensor:
+        tokens, values = len(batch.token_ids), op.value_heads * op.value_dim
+        channels, past = 2 * op.key_heads * op.key_dim + values, op.conv.shape[1] - 1
+        slots = len(store.state)
+
+        def by_key_head(part: Tensor, size: int) -> Rows:
+            rows = part[:, :, op.layer].view(slots * op.key_heads, size // op.key_heads)
+            return rows_of(rows)
+
+        layer = _native.DeltaLayer(
+            op.key_heads,
+            op.value_heads,
+            op.key_dim,
+            op.value_dim,
+            rows_of(op.conv, channels),
+            address_of(op.a_log, op.value_heads),
+            address_of(op.dt_bias, op.value_heads),
+            slots,
+            by_key_head(store.conv, channels * past),
+            by_key_head(store.state, values * op.key_dim),
+        )
+        out, target = self._result(tokens, values)
+        self._runner.gated_delta(
+            rows_of(qkv, tokens, channels),
+            rows_of(a, tokens, op.value_heads),
+            rows_of(b, tokens, op.value_heads),
+            layer,
+            native_batch(batch, op.lane),
+            target,
+        )
+        return out
+
+    def collectives(self, base: Collectives, same_host: bool) -> Collectives:
+        if base.size == 1:
+            return base
+        shared = shared_memory.connect(base, self._runner) if same_host else None
+        self._replayable = shared is not None  # a recording cannot hold gloo's calls
+        return shared or base
+
+    def accelerate(self, forward: Forward, tables: tuple[Tensor, ...], max_seqs: int) -> Forward:
+        return Replayer(self._runner, forward, max_seqs) if self._replayable else forward

@@ -1,0 +1,104 @@
+"""Decode steps without Python between the kernels.
+
+The first decode-only step of each size runs as usual, while the extension records its kernel calls.
+Later steps of that size write their batch to the same addresses, and replay the calls in C++.
+"""
+
+import logging
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.utils._python_dispatch import TorchDispatchMode
+
+from worker.kernels.cpu import _native
+from worker.kernels.cpu.addresses import rows_of
+from worker.kernels.interface import Batch, Forward
+
+logger = logging.getLogger(__name__)
+
+
+class _TorchWatch(TorchDispatchMode):
+    """Notes torch operations that do more than take a view, since a replay would leave them out."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.seen: set[str] = set()
+
+    @classmethod
+    def _should_skip_dynamo(cls) -> bool:
+        return False  # or torch would import its compiler, which takes seconds
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        result = func(*args, **(kwargs or {}))
+        # Under inference mode, `reshape` and `contiguous` arrive as views even when they copy.
+        views = result if isinstance(result, list | tuple) else [result]
+        if not func.is_view or any(_storage(view) != _storage(args[0]) for view in views):
+            self.seen.add(str(func))
+        return result
+
+
+def _storage(tensor: Tensor) -> int:
+    return tensor.untyped_storage().data_ptr()
+
+
+class Replayer:
+    """A `Forward`. The result of a decode step is overwritten by the next one."""
+
+    def __init__(self, runner: _native.Runner, forward: Forward, max_seqs: int) -> None:
+        self._runner = runner
+        self._forward = forward
+        self._max_seqs = max_seqs
+        self._inputs = torch.zeros((4, max_seqs), dtype=torch.int32)
+        self._writable = self._inputs.numpy()
+        self._starts = torch.arange(max_seqs + 1, dtype=torch.int32)
+        self._output: Tensor | None = None
+        self._recordings: dict[int, tuple[_native.Recording, Tensor]] = {}
+        self.replays = 0
+
+    def __call__(self, batch: Batch) -> Tensor:
+        size = len(batch.token_ids)
+        if size != batch.decodes or size > self._max_seqs:
+            return self._forward(batch)
+        fields = batch.token_ids, batch.positions, batch.context_lens, batch.rows
+        for row, field in enumerate(fields):
+            self._writable[row, :size] = field.numpy()
+        if size not in self._recordings:
+            return self._record(batch)
+        recording, result = self._recordings[size]
+        self._runner.replay(recording)
+        self.replays += 1
+        return result
+
+    def _record(self, batch: Batch) -> Tensor:
+        size = batch.decodes
+        token_ids, positions, context_lens, rows = self._inputs[:, :size]
+        fixed = Batch(
+            token_ids=token_ids,
+            positions=positions,
+            token_rows=rows,
+            query_starts=self._starts[: size + 1],
+            context_lens=context_lens,
+            rows=rows,
+            tables=batch.tables,
+            decodes=size,
+            max_query_len=1,
+            max_context_len=batch.max_context_len,
+        )
+        self._runner.begin_recording()
+        try:
+            with _TorchWatch() as watch:
+                hidden = self._forward(fixed)
+            # One output for all sizes, so that all recordings can share their other buffers.
+            if self._output is None:
+                self._output = hidden.new_empty((self._max_seqs, hidden.shape[1]))
+            result = self._output[:size]
+            self._runner.copy(rows_of(hidden), rows_of(result, *hidden.shape))
+        finally:
+            recording = self._runner.end_recording()
+        if watch.seen:
+            logger.info("Decode steps are not replayed: the model calls %s", sorted(watch.seen))
+            self._max_seqs = 0
+        else:
+            self._recordings[size] = recording, result
+        return result
