@@ -31,8 +31,8 @@ _UNBOUNDED_REQUESTS = 1_000_000
 def build_app(args: Mapping[str, Any] | ServeConfig) -> serve.Application:
     """The application for `serve.run`, `serve run`, `serve deploy` and KubeRay.
 
-    `args` are the settings of `kvmesh serve`. Where to listen and which cluster to join are then
-    Serve's business, but `host` should repeat it: it decides whether a keyless /admin is open.
+    `args` are the settings of `kvmesh serve`. `host`, `port` and `address` have no effect: here
+    they are Serve's business.
     """
     if isinstance(args, ServeConfig):
         args = args.model_dump(exclude_unset=True)

@@ -80,6 +80,9 @@ def fit(config: ServeConfig, capacity: Capacity) -> Fit:
         # Only a real reservation makes Ray add nodes; a fixed cluster is better shared.
         cpus = 1 if capacity.grows else _TOKEN_CPU
     rank = Resources(cpus or 0, config.gpus_per_rank if device == "cuda" else 0)
+    if config.tensor_parallel_size > 1 and 0 < rank.gpus <= 0.5:
+        # Ray would pack two ranks onto one GPU, which NCCL refuses.
+        raise StartupError("a group's ranks need a GPU each: set gpus_per_rank above 0.5")
     if not capacity.grows:
         # What is taken may be taken by the groups that this deployment replaces.
         _check_room(config, rank, capacity.total if capacity.serving else capacity.free)

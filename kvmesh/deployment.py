@@ -7,7 +7,6 @@ import httpx
 import ray
 from ray import serve
 from ray.exceptions import RayError, RayTaskError
-from ray.serve.context import _get_global_client
 from ray.serve.exceptions import RayServeException
 from ray.serve.schema import ApplicationStatus, ApplicationStatusOverview
 
@@ -17,6 +16,7 @@ from cluster.messages import GroupState
 from cluster.registry import GroupRecord, Registry
 from kvmesh.app import bind
 from kvmesh.capacity import Capacity, fit
+from kvmesh.ingress import with_serve_address
 from kvmesh.terminal import Terminal, base_url
 from worker.group import RETIRE_SLACK_SECONDS
 
@@ -74,9 +74,8 @@ class Deployment:
             raise StartupError(
                 f"cannot listen on {config.host}:{config.port}: {error.cause}"
             ) from None
-        # Where Serve was running already it keeps its address, and that decides who can reach us.
-        actual = _get_global_client().http_config  # type: ignore[union-attr]
-        self._config = config.model_copy(update={"host": actual.host, "port": actual.port})
+        # Where Serve was running already, it keeps its address.
+        self._config = with_serve_address(config)
 
     def _deploy(self, capacity: Capacity) -> None:
         self._registry.forget()

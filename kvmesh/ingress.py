@@ -8,6 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 from typing import Any, TypeVar
 
 from ray import serve
+from ray.serve.context import _get_global_client
 from ray.serve.handle import DeploymentHandle
 
 from cluster.config import ServeConfig
@@ -65,6 +66,14 @@ class RayDirectory:
         return asyncio.get_running_loop().run_in_executor(self._thread, function, *args)
 
 
+def with_serve_address(config: ServeConfig) -> ServeConfig:
+    """Where Serve really listens, which decides whether /admin may be open without a key."""
+    client = _get_global_client()
+    assert client is not None
+    http = client.http_config
+    return config.model_copy(update={"host": http.host or config.host, "port": http.port})
+
+
 class Gateway:
     async def __init__(  # type: ignore[misc]
         self, config: ServeConfig, environment: Mapping[str, str], groups: DeploymentHandle
@@ -77,6 +86,7 @@ class Gateway:
         from router.gateway import create_gateway
 
         registry = Registry(serve.get_replica_context().app_name)
+        config = await asyncio.to_thread(with_serve_address, config)
         directory = RayDirectory(config, registry)
         try:
             self._gateway = await asyncio.to_thread(create_gateway, config, directory)

@@ -50,6 +50,9 @@ def private_environment() -> dict[str, str]:
         "RAY_AUTH_TOKEN": secrets.token_hex(32),
         "GLOO_SOCKET_IFNAME": loopback,
         "NCCL_SOCKET_IFNAME": loopback,
+        # These modes open fixed ports on every interface.
+        "RAY_SERVE_ENABLE_HA_PROXY": "0",
+        "RAY_SERVE_ENABLE_DIRECT_INGRESS": "0",
         # With it on, a second server on the same port would silently get half of the traffic.
         "SERVE_SOCKET_REUSE_PORT_ENABLED": "0",
         # Under `uv run`, Ray would copy the current folder and build an environment for it.
@@ -81,6 +84,7 @@ def short_temp_folder() -> Path:
 def prepare_environment() -> None:
     assert "ray" not in sys.modules, "Ray has already read its settings"
     os.environ.update(private_environment())
+    os.environ.pop("RAY_REDIS_ADDRESS", None)  # another cluster's state
     for name, value in CHEAPER_SETTINGS.items():
         os.environ.setdefault(name, value)
 

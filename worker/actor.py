@@ -3,6 +3,7 @@
 The group's Serve replica imports this module too, so torch is imported only inside the actor.
 """
 
+import ipaddress
 import os
 import socket
 import time
@@ -76,6 +77,8 @@ class RankActor:
         # Left alone, gloo binds to whatever the host's name resolves to.
         if interface := _interface_of(placement.host):
             os.environ.setdefault("GLOO_SOCKET_IFNAME", interface)
+            if ipaddress.ip_address(placement.host).is_loopback:  # which NCCL would pass over
+                os.environ.setdefault("NCCL_SOCKET_IFNAME", interface)
         self._rank = self._new_rank(config, placement)
         self._leads = placement.rank == 0
         return self._rank.rendezvous() if self._leads else None

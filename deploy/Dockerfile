@@ -1,0 +1,29 @@
+# One image for the head and the workers. From the repository's root:
+#   docker build -f deploy/Dockerfile -t kvmesh:0.1.0 .
+# PyPI's torch brings CUDA, NCCL and Triton with it, so a node needs only NVIDIA's driver.
+
+FROM python:3.11-slim-bookworm
+
+# The compiler stays: Triton builds its launchers at run time. KubeRay's probes call wget, and the
+# cluster launcher copies files with rsync.
+RUN apt-get update \
+    && apt-get install --yes --no-install-recommends g++ rsync wget \
+    && rm -rf /var/lib/apt/lists/*
+
+RUN --mount=type=bind,target=/source \
+    pip install --no-cache-dir --constraint /source/constraints.txt \
+        --config-settings build-dir=/tmp/build /source \
+    && rm -rf /tmp/build
+
+# Ray's tools expect this user.
+RUN useradd --create-home --uid 1000 ray
+USER 1000
+WORKDIR /home/ray
+
+ENV NVIDIA_DRIVER_CAPABILITIES=compute,utility \
+    RAY_USAGE_STATS_ENABLED=0 \
+    RAY_SERVE_ENABLE_HA_PROXY=1 \
+    RAY_SERVE_THROUGHPUT_OPTIMIZED=1
+
+EXPOSE 8000
+CMD ["kvmesh", "serve", "--host", "0.0.0.0"]
