@@ -1,0 +1,66 @@
+"""Every family matches transformers through a real group, wherever its prefix comes from."""
+
+from functools import partial
+
+import pytest
+import torch
+
+from tests.support.checkpoints import FAMILIES
+from tests.support.families import CHUNK, RECURRENT, checked_group
+from tests.support.models import CPU, random_tokens
+from worker.kernels.select import select_kernels
+
+pytestmark = [
+    pytest.mark.slow,
+    pytest.mark.parametrize("ranks", [1, 2], ids=["1rank", "2ranks"]),
+    pytest.mark.parametrize("family", FAMILIES),
+]
+PROMPT = random_tokens(107)
+
+
+@pytest.fixture(params=["torch", "auto"])
+def start(request, family):
+    description = select_kernels(CPU, torch.float32, 1, request.param).description
+    if "unavailable" in description:
+        pytest.skip(description)
+    return partial(checked_group, family, kernels=request.param)
+
+
+def test_cold_in_chunks_then_warm_then_at_a_branch(start, family, ranks):
+    with start(ranks) as group:
+        cold = group.ask(PROMPT)
+        assert cold.cached_tokens == 0
+        assert group.counters.steps == -(-len(PROMPT) // CHUNK) + len(cold.tokens) - 1
+
+        assert group.ask(PROMPT).cached_tokens == len(PROMPT)
+        assert group.counters.prefill_tokens == len(PROMPT)
+
+        # The reply's last token was drawn, but never went through the model.
+        conversation = PROMPT + cold.tokens
+        assert group.ask(conversation + random_tokens(9, 1)).cached_tokens == len(conversation) - 1
+
+        first, second = (group.ask(PROMPT[:53] + [tail] * 12) for tail in (1, 2))
+        assert first.cached_tokens == (0 if family in RECURRENT else 53)
+        assert second.cached_tokens == 53
+
+
+def test_after_preemption(start, family, ranks):
+    # The prompts fit the pool together, and their replies do not.
+    with start(ranks, kv_cache_tokens=96, max_num_batched_tokens=64) as group:
+        group.together([random_tokens(9 + n, seed=n) for n in range(4)], max_tokens=30)
+        assert group.counters.preemptions > 0
+
+
+def test_after_a_pull_and_after_a_restart_by_a_group_of_another_size(start, ranks, tmp_path):
+    longer = PROMPT + random_tokens(7, seed=1)
+    with start(ranks, name="first", disk_cache=str(tmp_path)) as first:
+        first.ask(PROMPT)
+        with start(3 - ranks, name="peer") as peer:
+            assert peer.ask(PROMPT, pull_from="first").cached_tokens == len(PROMPT)
+            assert peer.counters.peer_hit_tokens == len(PROMPT)
+            assert peer.ask(longer).cached_tokens == len(PROMPT)
+        first.group.drain()
+    with start(3 - ranks, name="again", disk_cache=str(tmp_path)) as again:
+        assert again.ask(longer).cached_tokens == len(PROMPT)
+        assert again.counters.disk_hit_tokens == len(PROMPT)
+        assert again.ask(PROMPT).cached_tokens == len(PROMPT)
