@@ -118,8 +118,10 @@ def _check_nesting(data: object) -> None:
 def _refusal(errors: list[ErrorDetails], data: object) -> RequestError:
     """Each member of a union reports an error. The client meant the one that got furthest."""
 
-    def progress(error: ErrorDetails) -> tuple[int, bool]:
-        return len(_path(error, data)), not error["type"].endswith("_type")
+    def progress(error: ErrorDetails) -> tuple[int, bool, list[int]]:
+        entered = not error["type"].endswith("_type")  # the value was at least of the right kind
+        places = [step for step in error["loc"] if isinstance(step, int)]
+        return len(_path(error, data)) + entered, entered, places
 
     field = errors[0]["loc"][:1]
     error = max((error for error in errors if error["loc"][:1] == field), key=progress)

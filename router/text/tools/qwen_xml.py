@@ -64,7 +64,9 @@ class QwenXml(ToolFormat):
                 if not (yield from reader.accept("</function>")):
                     return
                 break
-            key, _ = yield from reader.collect((">",))
+            key, marker = yield from reader.collect((">",))
+            if marker is None:
+                return
             reader.add_arguments(f"{comma}{_dump(key)}: ")
             comma = ", "
             marker = yield from _read_value(reader, _alternatives(fields.get(key), schema))
