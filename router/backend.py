@@ -25,15 +25,21 @@ class Generation(Protocol):
         A choice ends with `Finish.STOP`, `LENGTH` or `ERROR`, or silently when it is cancelled.
         """
 
-    def cancel(self, choice: int) -> None:
-        """End one choice, as when it has written a stop string."""
+    def cancel(self, choice: int, kept: int | None = None) -> None:
+        """End one choice, as when it has written a stop string.
+
+        `kept` is how many of its tokens the client's usage counts, if not all that `next` gave.
+        """
 
     def close(self) -> None:
         """End whatever still runs. Must always be called; calling it twice is harmless."""
 
 
 class Backend(Protocol):
-    """Both methods wait while no group is ready, and raise `RequestError` with 429 or 503."""
+    """The async methods wait while no group is ready, and raise `RequestError` with 429 or 503."""
+
+    def known_limits(self) -> ModelLimits | None:
+        """None until some group has been ready. Never wakes one."""
 
     async def limits(self) -> ModelLimits: ...
 

@@ -1,0 +1,71 @@
+"""Log lines of gateways and ranks, as text or JSON, on standard error.
+
+A line carries the id of the request being handled, and whatever was passed in `extra`. Callers
+never pass prompts, outputs or keys.
+"""
+
+import json
+import logging
+import sys
+from contextvars import ContextVar
+from datetime import datetime
+
+from cluster.config import ServeConfig
+
+current_request: ContextVar[str | None] = ContextVar("current_request", default=None)
+
+_PACKAGES = ("kvmesh", "router", "worker", "cluster")
+_STANDARD_FIELDS = frozenset(vars(logging.makeLogRecord({}))) | {"message", "asctime"}
+
+
+def configure_logging(config: ServeConfig) -> None:
+    """Call once in each process that kvmesh owns. Other libraries' loggers are left alone."""
+    handler = logging.StreamHandler(sys.stderr)
+    handler.setFormatter(JsonFormatter() if config.log_format == "json" else TextFormatter())
+    for package in _PACKAGES:
+        logger = logging.getLogger(package)
+        logger.handlers = [handler]
+        logger.propagate = False
+        logger.setLevel(config.log_level.upper())
+
+
+class TextFormatter(logging.Formatter):
+    def format(self, record: logging.LogRecord) -> str:
+        time = self.formatTime(record, "%Y-%m-%d %H:%M:%S")
+        words = [time, record.levelname, _source(record), _one_line(record.getMessage())]
+        words += [f"{name}={_one_line(str(value))}" for name, value in _fields(record).items()]
+        line = " ".join(words)
+        return f"{line}\n{self.formatException(record.exc_info)}" if record.exc_info else line
+
+
+class JsonFormatter(logging.Formatter):
+    def format(self, record: logging.LogRecord) -> str:
+        time = datetime.fromtimestamp(record.created).astimezone()
+        entry = {
+            "time": time.isoformat(timespec="milliseconds"),
+            "level": record.levelname.lower(),
+            "logger": _source(record),
+            "message": record.getMessage(),
+            **_fields(record),
+        }
+        if record.exc_info:
+            entry["exception"] = self.formatException(record.exc_info)
+        return json.dumps(entry, default=str)
+
+
+def _source(record: logging.LogRecord) -> str:
+    return record.name if record.name.startswith("kvmesh") else f"kvmesh.{record.name}"
+
+
+def _fields(record: logging.LogRecord) -> dict[str, object]:
+    fields = {"request_id": current_request.get(), **vars(record)}
+    return {
+        name: value
+        for name, value in fields.items()
+        if name not in _STANDARD_FIELDS and not name.startswith("_") and value is not None
+    }
+
+
+def _one_line(text: str) -> str:
+    """So that a path or an error from outside can neither forge a line nor drive the terminal."""
+    return text if text.isprintable() else text.encode("unicode_escape").decode("ascii")

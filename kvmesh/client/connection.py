@@ -1,0 +1,85 @@
+"""HTTP to a kvmesh server, with every failure turned into one line for the user."""
+
+import contextlib
+import json
+from collections.abc import Iterator
+from typing import Any
+
+import httpx
+
+from cluster.errors import StartupError
+
+_CONNECT_SECONDS = 10.0
+_READ_SECONDS = 30.0
+
+
+class ServerError(StartupError):
+    """The server could not be reached, or refused. It is shown without a traceback."""
+
+
+class Connection:
+    def __init__(self, url: str, key: str | None) -> None:
+        url = url.strip() if "://" in url else f"http://{url.strip()}"
+        self.url = url.rstrip("/").removesuffix("/v1")  # as OpenAI clients are given it
+        key = (key or "").strip()
+        if not (key.isascii() and key.isprintable()):
+            raise ServerError("the key must be printable ASCII")
+        self._headers = {"authorization": f"Bearer {key}"} if key else {}
+
+    def get(self, path: str) -> Any:
+        with self._request("GET", path, None, _READ_SECONDS) as response:
+            try:
+                return json.loads(response.read())
+            except ValueError:
+                raise ServerError(f"{self.url} does not answer like a kvmesh server") from None
+
+    @contextlib.contextmanager
+    def stream(self, path: str, body: object) -> Iterator[tuple[str, Iterator[Any]]]:
+        """Yields the group that was chosen, and the JSON of each event."""
+        # No read timeout: the request may be waiting for a group to start.
+        with self._request("POST", path, body, None) as response:
+            yield response.headers.get("x-kvmesh-group", ""), _events(response)
+
+    @contextlib.contextmanager
+    def _request(
+        self, method: str, path: str, body: object, read_timeout: float | None
+    ) -> Iterator[httpx.Response]:
+        timeout = httpx.Timeout(_CONNECT_SECONDS, read=read_timeout)
+        content = None if body is None else json.dumps(body)
+        headers = {"content-type": "application/json", **self._headers}
+        try:
+            with httpx.stream(
+                method, self.url + path, content=content, headers=headers, timeout=timeout
+            ) as response:
+                if not response.is_success:
+                    raise ServerError(self._refusal(response))
+                yield response
+        except httpx.ConnectError as error:
+            raise ServerError(
+                f"cannot reach {self.url} ({error}); start `kvmesh serve`, or pass --url"
+            ) from None
+        except (httpx.HTTPError, httpx.InvalidURL) as error:
+            raise ServerError(f"the request to {self.url} failed: {error}") from None
+
+    def _refusal(self, response: httpx.Response) -> str:
+        if response.status_code == 401:
+            kind = "admin" if "/admin/" in response.url.path else "API"
+            problem = "refused the key" if self._headers else "needs a key"
+            return f"{self.url} {problem}; pass its {kind} key with --api-key"
+        try:
+            return str(json.loads(response.read())["error"]["message"])
+        except (ValueError, LookupError, TypeError):
+            return f"{response.url} answered {response.status_code} {response.reason_phrase}"
+
+
+def _events(response: httpx.Response) -> Iterator[Any]:
+    # Not `iter_lines`, which also splits at separators that JSON may hold unescaped, like U+2028.
+    rest = b""
+    for data in response.iter_bytes():
+        *lines, rest = (rest + data).split(b"\n")
+        for line in lines:
+            if line.startswith(b"data: {"):
+                event = json.loads(line.removeprefix(b"data: "))
+                if "error" in event:
+                    raise ServerError(event["error"]["message"])
+                yield event

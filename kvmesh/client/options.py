@@ -1,0 +1,22 @@
+"""The flags that the client commands share."""
+
+from typing import Annotated
+
+import typer
+
+DEFAULT_URL = "http://127.0.0.1:8000"
+
+Url = Annotated[str, typer.Option("--url", envvar="KVMESH_URL", metavar="URL", help="The server.")]
+ApiKey = Annotated[
+    str | None, typer.Option(envvar="KVMESH_API_KEY", metavar="KEY", help="The server's API key.")
+]
+AdminKey = Annotated[
+    str | None,
+    typer.Option(
+        "--api-key",
+        "--admin-key",
+        envvar=["KVMESH_ADMIN_KEY", "KVMESH_API_KEY"],
+        metavar="KEY",
+        help="The server's admin key, or its API key if it has no other.",
+    ),
+]

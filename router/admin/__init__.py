@@ -1,0 +1,1 @@
+"""What operators see and steer: /health, /admin/*, /metrics, and the data behind the page."""

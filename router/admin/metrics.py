@@ -1,0 +1,147 @@
+"""Prometheus series for the whole cluster.
+
+A group's series come from its load reports, which every gateway has. A gateway's own series travel
+to the other gateways as `Family` values. Each sample is labelled with its group or gateway.
+"""
+
+from collections.abc import Iterable, Iterator
+
+from msgspec import Struct
+from prometheus_client import Metric, generate_latest
+
+from cluster.messages import GroupState
+from router.admin.views import GroupView
+from router.fleet import Fleet
+
+
+class Sample(Struct, array_like=True):
+    name: str
+    labels: dict[str, str]
+    value: float
+
+
+class Family(Struct, array_like=True):
+    name: str
+    type: str
+    help: str
+    samples: list[Sample]
+
+
+_HELP = {
+    "groups": "Groups, by state.",
+    "sequences_running": "Sequences in the running batch.",
+    "sequences_waiting": "Sequences queued in a group.",
+    "queued_tokens": "Prompt tokens that a group has yet to compute.",
+    "device_blocks": "Blocks of the device pool, by state.",
+    "tier_blocks": "Blocks that hold tokens, by tier.",
+    "prefix_cache_hit_tokens_total": "Prompt tokens reused, by where they were found.",
+    "prefill_tokens_total": "Tokens computed in prefill.",
+    "decode_tokens_total": "Tokens drawn.",
+    "steps_total": "Engine steps.",
+    "pending_logit_hits_total": "First tokens drawn with no pass through the decoder layers.",
+    "preemptions_total": "Sequences set aside for lack of blocks.",
+    "evictions_total": "Blocks that left the device pool.",
+    "transfers_total": "Moves of blocks between tiers or groups.",
+    "failed_transfers_total": "Moves of blocks that failed.",
+    "requests_in_flight": "Prompts that a gateway has admitted and groups have yet to finish.",
+    "requests_awaiting_group": "Requests held by a gateway because no group can take them.",
+    "directory_up": "1 while a gateway can list the groups through Ray.",
+    "index_spans": "Spans of a group in a gateway's index.",
+    "index_lag_seconds": "How far a gateway runs behind a group's stream of events.",
+    "index_snapshots_total": "Snapshots loaded: one for each connection and each gap in events.",
+}
+
+
+def _family(name: str, value: float, **labels: str) -> Family:
+    kind = "counter" if name.endswith("_total") else "gauge"
+    full = f"kvmesh_{name}"
+    return Family(full.removesuffix("_total"), kind, _HELP[name], [Sample(full, labels, value)])
+
+
+def gateway_families(fleet: Fleet) -> list[Family]:
+    families = [
+        Family(
+            metric.name,
+            metric.type,
+            metric.documentation,
+            [
+                Sample(sample.name, dict(sample.labels), sample.value)
+                for sample in metric.samples
+                if not sample.name.endswith("_created")
+            ],
+        )
+        for metric in fleet.meters.registry.collect()
+    ]
+    families += [
+        _family("requests_in_flight", fleet.dispatcher.in_flight),
+        _family("requests_awaiting_group", fleet.dispatcher.waiting),
+        _family("directory_up", fleet.roster.directory_up),
+    ]
+    for group, member in fleet.roster.members.items():
+        if member.link is not None:
+            families += [
+                _family("index_spans", fleet.roster.index.spans(group), group=group),
+                _family("index_lag_seconds", member.link.lag, group=group),
+                _family("index_snapshots_total", member.snapshots, group=group),
+            ]
+    for family in families:
+        for sample in family.samples:
+            sample.labels["gateway"] = fleet.gateway_id
+    return families
+
+
+def group_families(groups: list[GroupView]) -> Iterator[Family]:
+    for state in GroupState:
+        yield _family("groups", sum(view.state is state for view in groups), state=state.value)
+    for view in groups:
+        if view.engine is None:
+            continue
+        group, blocks, counters = view.id, view.blocks, view.counters
+        for name, value in (
+            ("sequences_running", view.running),
+            ("sequences_waiting", view.waiting),
+            ("queued_tokens", view.queued_tokens),
+            ("prefill_tokens_total", counters.prefill_tokens),
+            ("decode_tokens_total", counters.generated_tokens),
+            ("steps_total", counters.steps),
+            ("pending_logit_hits_total", counters.pending_logit_hits),
+            ("preemptions_total", counters.preemptions),
+            ("evictions_total", counters.evictions),
+            ("transfers_total", counters.transfers),
+            ("failed_transfers_total", counters.failed_transfers),
+        ):
+            yield _family(name, value, group=group)
+        for use in ("free", "cached", "leased"):
+            yield _family("device_blocks", getattr(blocks, use), group=group, state=use)
+        for tier, held in (
+            ("device", blocks.cached + blocks.leased),
+            ("host", view.host_blocks),
+            ("disk", view.disk_blocks),
+        ):
+            yield _family("tier_blocks", held, group=group, tier=tier)
+        for tier, tokens in (
+            ("device", counters.device_hit_tokens),
+            ("host", counters.host_hit_tokens),
+            ("disk", counters.disk_hit_tokens),
+            ("peer", counters.peer_hit_tokens),
+        ):
+            yield _family("prefix_cache_hit_tokens_total", tokens, group=group, tier=tier)
+
+
+class _Merged:
+    """A collector in which each metric appears once, with the samples of all its sources."""
+
+    def __init__(self, families: Iterable[Family]) -> None:
+        self._metrics: dict[str, Metric] = {}
+        for family in families:
+            if family.name not in self._metrics:
+                self._metrics[family.name] = Metric(family.name, family.help, family.type)
+            for sample in family.samples:
+                self._metrics[family.name].add_sample(sample.name, sample.labels, sample.value)
+
+    def collect(self) -> Iterable[Metric]:
+        return self._metrics.values()
+
+
+def exposition(families: Iterable[Family]) -> bytes:
+    return generate_latest(_Merged(families))

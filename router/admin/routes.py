@@ -1,0 +1,173 @@
+"""The operator's HTTP routes. `router.access` has checked the caller before any of them runs."""
+
+import asyncio
+from collections.abc import Iterator
+from typing import Any
+
+import msgspec
+from fastapi import FastAPI, Request, Response
+from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4
+from pydantic import BaseModel, ConfigDict, Field
+
+from cluster.errors import RequestError
+from cluster.hashing import root_hash
+from cluster.identity import CacheBlockId
+from cluster.index import Location, Prompt, encode_snapshot
+from cluster.messages import GroupState
+from router.admin.monitor import Monitor
+from router.admin.views import cluster_view
+from router.api.body import read_body
+from router.api.prompts import Prompter
+from router.fleet import Fleet
+from router.fleet.roster import Member
+
+_MSGPACK_TYPES = ("application/msgpack", "application/x-msgpack", "application/vnd.msgpack")
+_BLOCKS_A_TURN = 1024
+
+
+class ScaleRequest(BaseModel):
+    # A misspelt field must not read as null, which would lift the hold.
+    model_config = ConfigDict(extra="forbid")
+
+    replicas: int | None = Field(strict=True, description="Null returns it to the autoscaler.")
+
+
+class ClearRequest(BaseModel):
+    # A misspelt field must not read as absent, which would clear every tenant's blocks.
+    model_config = ConfigDict(extra="forbid")
+
+    cache_salt: str | None = Field(default=None, description="Without it, all blocks go.")
+
+
+class AdminRoutes:
+    def __init__(self, fleet: Fleet, monitor: Monitor, prompter: Prompter) -> None:
+        self._fleet = fleet
+        self._roster = fleet.roster
+        self._monitor = monitor
+        self._prompter = prompter
+
+    def add_to(self, app: FastAPI) -> None:
+        for path, reader in (
+            ("/health", self.health),
+            ("/metrics", self.metrics),
+            ("/admin/cluster", self.cluster),
+            ("/admin/overview", self.overview),
+            ("/admin/index", self.index),
+        ):
+            app.add_api_route(path, reader, methods=["GET"], tags=["operating"])
+        for path, action, body in (
+            ("/admin/match", self.match, {"type": "object"}),
+            ("/admin/scale", self.scale, ScaleRequest.model_json_schema()),
+            ("/admin/cache/clear", self.clear, ClearRequest.model_json_schema()),
+        ):
+            extra = {"requestBody": {"content": {"application/json": {"schema": body}}}}
+            app.add_api_route(
+                path, action, methods=["POST"], tags=["operating"], openapi_extra=extra
+            )
+
+    async def health(self) -> Response:
+        """200 if a request would be served, at once or by waking a group; else 503."""
+        roster = self._roster
+        if roster.ready():
+            return _json({"status": "ready"})
+        if roster.held == 0:
+            return _json({"status": "held at zero groups"}, 503)
+        may_rest = self._fleet.config.replica_bounds[0] == 0 and roster.held is None
+        if may_rest and roster.directory_up and roster.polled_at is not None:
+            return _json({"status": "scaled to zero"})
+        return _json({"status": "no group is ready"}, 503)
+
+    async def metrics(self) -> Response:
+        """Prometheus text for the whole cluster."""
+        return Response(self._monitor.metrics(), media_type=CONTENT_TYPE_PLAIN_0_0_4)
+
+    async def cluster(self) -> Response:
+        """The groups, with their ranks, load and blocks."""
+        return _json(cluster_view(self._fleet))
+
+    async def overview(self) -> Response:
+        """What the live page shows. Its shape may change between releases."""
+        return _json(self._monitor.overview())
+
+    async def index(self, request: Request) -> Response:
+        """The block index, as JSON, or as msgpack if `Accept` asks for it."""
+        accepted = request.headers.get("accept", "").lower()
+        packed = next((kind for kind in _MSGPACK_TYPES if kind in accepted), None)
+        captured = self._roster.index.capture()
+        body = await asyncio.to_thread(encode_snapshot, captured, "msgpack" if packed else "json")
+        return Response(body, media_type=packed or "application/json", headers={"vary": "accept"})
+
+    async def match(self, request: Request) -> Response:
+        """Which groups hold how much of a `prompt` or of `messages`, longest first."""
+        query = await self._prompter.read(request)
+        prompt = Prompt(query.tokens, query.cache_salt)
+        found = self._roster.index.match(prompt)
+        matches = []
+        for group in sorted(found, key=lambda group: -found[group].matched_len):
+            member, length = self._roster.members.get(group), found[group].matched_len
+            if member is not None and member.link is not None:  # else it has gone meanwhile
+                blocks = await _encode_blocks(self._roster.index.blocks(group, prompt, length))
+                matches.append({"group": group, "matched_len": length, "blocks": blocks})
+        return _json({"prompt_tokens": len(prompt), "matches": matches})
+
+    async def scale(self, request: Request) -> Response:
+        """Hold the number of groups, or return it to the autoscaler."""
+        replicas = (await read_body(request, ScaleRequest)).replicas
+        if replicas is not None:
+            try:
+                self._fleet.config.check_hold(replicas)
+            except ValueError as error:
+                raise RequestError(f"{error}.", param="replicas") from None
+        try:
+            await self._roster.hold(replicas)
+        except Exception as error:  # Ray's errors, which this package cannot name
+            raise _unavailable(f"Ray's head did not confirm the change ({error!r}).") from error
+        return _json({"replicas": replicas})
+
+    async def clear(self, request: Request) -> Response:
+        """Drop unleased blocks in every tier, for one `cache_salt` or for all."""
+        salt = (await read_body(request, ClearRequest)).cache_salt if await request.body() else None
+        members = [
+            member
+            for member in self._roster.members.values()
+            if member.link is not None or (member.state is GroupState.STARTING and self._on_disk)
+        ]
+        if not members and self._on_disk:
+            raise _unavailable("Only a running group can clear the disk cache, and there is none.")
+        results = await asyncio.gather(*(self._clear(member, salt) for member in members))
+        spans = {member.id: result for member, result in zip(members, results, strict=True)}
+        if missed := [group for group, result in spans.items() if result is None]:
+            raise _unavailable(f"These groups could not be cleared: {', '.join(missed)}.")
+        return _json({"cleared_spans": spans})
+
+    @property
+    def _on_disk(self) -> bool:
+        return self._fleet.config.disk_cache is not None
+
+    async def _clear(self, member: Member, salt: str | None) -> int | None:
+        if member.link is None:
+            return None
+        root = None if salt is None else root_hash(member.info.layout.fingerprint, salt)
+        try:
+            return await member.link.clear(root)
+        except ConnectionError:
+            return None
+
+
+async def _encode_blocks(blocks: Iterator[tuple[CacheBlockId, Location]]) -> list[msgspec.Raw]:
+    """A long prompt has a block for every span, layer and rank, so streams get turns meanwhile."""
+    encoded = []
+    for block_id, location in blocks:
+        encoded.append(msgspec.Raw(msgspec.json.encode({"id": block_id, "location": location})))
+        if len(encoded) % _BLOCKS_A_TURN == 0:
+            await asyncio.sleep(0)
+    return encoded
+
+
+def _json(content: Any, status: int = 200) -> Response:
+    headers = {"cache-control": "no-store"}
+    return Response(msgspec.json.encode(content), status, headers, "application/json")
+
+
+def _unavailable(message: str) -> RequestError:
+    return RequestError(message, status=503, code="unavailable", retry_after=5)

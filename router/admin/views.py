@@ -1,0 +1,98 @@
+"""The JSON that describes groups to operators. A group's address and secret stay out of it."""
+
+from msgspec import Struct
+
+from cluster.messages import BlockCounts, Counters, GroupState, RankInfo, Rates
+from router.fleet import Fleet
+from router.fleet.roster import Member
+
+
+class Engine(Struct):
+    device: str
+    dtype: str
+    kernels: str
+    block_size: int
+    max_model_len: int
+    max_num_seqs: int
+    pool_tokens: int
+    pool_bytes: int
+
+
+class GroupView(Struct):
+    id: str
+    state: GroupState
+    pid: int
+    running: int
+    waiting: int
+    blocks: BlockCounts
+    ranks: tuple[RankInfo, ...]
+    responsive: bool
+    queued_tokens: int
+    host_blocks: int
+    disk_blocks: int
+    indexed_spans: int
+    rates: Rates
+    counters: Counters
+    engine: Engine | None  # None until it has loaded
+
+
+class Scaling(Struct):
+    held: int | None
+    min_replicas: int
+    max_replicas: int
+
+
+class ClusterView(Struct):
+    model: str
+    groups: list[GroupView]
+    scaling: Scaling
+    routing_policy: str
+    gateway: str
+    directory_up: bool
+    awaiting_group: int
+
+
+def cluster_view(fleet: Fleet) -> ClusterView:
+    config, roster = fleet.config, fleet.roster
+    return ClusterView(
+        model=config.model_name,
+        groups=[_group_view(fleet, member) for member in roster.members.values()],
+        scaling=Scaling(roster.held, *config.replica_bounds),
+        routing_policy=config.routing_policy,
+        gateway=fleet.gateway_id,
+        directory_up=roster.directory_up,
+        awaiting_group=fleet.dispatcher.waiting,
+    )
+
+
+def _group_view(fleet: Fleet, member: Member) -> GroupView:
+    load, info = member.load, member.listing.info
+    engine = None
+    if info is not None:
+        engine = Engine(
+            device=info.device,
+            dtype=info.dtype,
+            kernels=info.kernels,
+            block_size=info.layout.block_size,
+            max_model_len=info.max_model_len,
+            max_num_seqs=info.max_num_seqs,
+            pool_tokens=info.pool_tokens,
+            pool_bytes=info.pool_bytes,
+        )
+    return GroupView(
+        id=member.id,
+        state=member.state,
+        pid=member.listing.pid,
+        running=load.running,
+        waiting=load.waiting,
+        blocks=load.blocks,
+        ranks=info.ranks if info else (),
+        responsive=not member.quiet,
+        queued_tokens=load.queued_tokens,
+        host_blocks=load.host_blocks,
+        disk_blocks=load.disk_blocks,
+        indexed_spans=fleet.roster.index.spans(member.id) if member.link else 0,
+        rates=load.rates,
+        counters=load.counters or Counters(),
+        engine=engine,
+    )

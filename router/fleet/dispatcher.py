@@ -1,0 +1,366 @@
+"""Admits requests, sends each to a group, and moves it on when that group retires or dies."""
+
+import asyncio
+import logging
+import math
+import time
+from collections import defaultdict
+from dataclasses import dataclass, field
+
+from cluster.config import ServeConfig
+from cluster.errors import RequestError
+from cluster.index import Prompt
+from cluster.messages import Cancel, GroupState
+from cluster.request import Delta, Finish, GenerateRequest
+from router.backend import ModelLimits
+from router.fleet.generation import LiveGeneration
+from router.fleet.journal import EventKind, Journal, Routing
+from router.fleet.meters import Meters
+from router.fleet.roster import Member, Roster
+from router.fleet.suspicion import Suspicion
+from router.routing import Flight
+
+log = logging.getLogger(__name__)
+
+WAIT_SECONDS = 900.0  # for a group: enough to add a node and load a large model
+_RETRY_AFTER = (1, 30)  # seconds, the least and the most
+
+
+@dataclass(eq=False, slots=True)
+class _Job:
+    """A request, from its admission until no group need work on it any more."""
+
+    generation: LiveGeneration
+    suspicion: Suspicion = field(default_factory=Suspicion)
+    attempts: int = 0
+    attempt: "_Attempt | None" = None
+    fingerprint: str | None = None  # of the weights that began its output
+    displaced_at: float = 0.0
+
+
+@dataclass(eq=False, slots=True)
+class _Attempt:
+    """A job's stay on one group. Each has its own id, so a former one's deltas are ignored."""
+
+    job: _Job
+    wire_id: str
+    member: Member
+    flight: Flight
+    routing: Routing
+    sent_at: float
+    heard: bool = False
+
+
+class Dispatcher:
+    """Implements `router.backend.Backend`, and the roster's `Traffic`."""
+
+    def __init__(
+        self, config: ServeConfig, roster: Roster, journal: Journal, meters: Meters
+    ) -> None:
+        self._config = config
+        self._roster = roster
+        self._router = roster.router
+        self._journal = journal
+        self._meters = meters
+        self._limits: ModelLimits | None = None
+        self._jobs: dict[LiveGeneration, _Job] = {}
+        self._attempts: defaultdict[Member, dict[str, _Attempt]] = defaultdict(dict)
+        self._trials: dict[Member, _Job] = {}  # the one suspect that each group may run
+        self._displaced: list[_Job] = []
+        self._newcomers: dict[asyncio.Future[None], float] = {}  # and since when they wait
+        self._stopped = False
+
+    @property
+    def waiting(self) -> int:
+        return len(self._newcomers) + len(self._displaced)
+
+    @property
+    def in_flight(self) -> int:
+        return len(self._jobs)
+
+    def known_limits(self) -> ModelLimits | None:
+        return self._limits
+
+    async def limits(self) -> ModelLimits:
+        while self._limits is None:
+            await self._wait_for_group()
+        return self._limits
+
+    async def generate(self, request: GenerateRequest) -> LiveGeneration:
+        generation = LiveGeneration(request, self._cancelled, self._closed)
+        among = self._roster.ready()
+        if among:
+            among = self._with_room(among)
+        while not among:  # one that has waited is admitted already, so it needs no room
+            await self._wait_for_group()
+            among = self._roster.ready()
+        job = _Job(generation)
+        self._send(job, among)
+        self._jobs[generation] = job
+        return generation
+
+    def stop(self) -> None:
+        """End every request with an error, since nothing will serve it."""
+        self._stopped = True
+        self._trials.clear()
+        for job in list(self._jobs.values()):
+            self._fail(job, "the gateway is stopping")
+        self.review()
+
+    def _with_room(self, members: list[Member]) -> list[Member]:
+        bound = self._config.max_waiting
+        roomy = [m for m in members if self._router.requests(m.id) < m.info.max_num_seqs + bound]
+        if roomy:
+            return roomy
+        backlog = min(m.load.queued_tokens / (m.load.rates.prefill or math.inf) for m in members)
+        raise self._overloaded("every group's queue is full", backlog)
+
+    def _overloaded(self, cause: str, seconds: float) -> RequestError:
+        self._meters.refused("overloaded")
+        least, most = _RETRY_AFTER
+        return RequestError(
+            f"The server is overloaded: {cause}. Try again shortly.",
+            status=429,
+            code="overloaded",
+            retry_after=max(least, min(most, math.ceil(seconds))),
+        )
+
+    def _unavailable(self, cause: str) -> RequestError:
+        self._meters.refused("unavailable")
+        return RequestError(
+            f"No group can serve the request: {cause}.",
+            status=503,
+            code="unavailable",
+            retry_after=_RETRY_AFTER[1],
+        )
+
+    async def _wait_for_group(self) -> None:
+        if self._stopped:
+            raise self._unavailable("the gateway is stopping")
+        # As many may wait as the first group to arrive would admit.
+        if len(self._newcomers) >= self._config.max_num_seqs + self._config.max_waiting:
+            raise self._overloaded("too many requests are waiting for a group to start", 10)
+        turn: asyncio.Future[None] = asyncio.get_running_loop().create_future()
+        if not self._newcomers:
+            self._roster.poll_soon()
+        self._newcomers[turn] = time.monotonic()
+        try:
+            await turn
+        finally:
+            del self._newcomers[turn]
+
+    def _send(self, job: _Job, among: list[Member]) -> None:
+        generation = job.generation
+        request = generation.request
+        wire_id = f"{request.request_id}.{job.attempts}" if job.attempts else request.request_id
+        submit = generation.submit(wire_id)
+        tokens = generation.known_tokens()
+        prompt = Prompt(tokens, request.cache_salt)
+        decision = self._router.route(
+            prompt,
+            [m.id for m in among if not m.quiet] or [m.id for m in among],
+            max_tokens=request.sampling.max_tokens - (len(tokens) - len(request.prompt)),
+            choices=len(generation.unfinished),
+            reuse=submit.request.sampling.prompt_logprobs is None,
+        )
+        member = self._roster.members[decision.group]
+        submit.pull_from = decision.pull_from
+        member.send(submit)
+        flight = self._router.sent(decision)
+        hashes = prompt.hashes(member.info.layout)
+        routing = self._journal.routed(request.request_id, decision, hashes, job.attempts > 0)
+        job.attempt = _Attempt(job, wire_id, member, flight, routing, time.monotonic())
+        job.attempts += 1
+        generation.group = member.id
+        self._attempts[member][wire_id] = job.attempt
+        if job.suspicion.suspect:
+            self._trials[member] = job
+
+    def uses(self, member: Member) -> bool:
+        return bool(self._attempts.get(member))
+
+    def received(self, member: Member, deltas: list[Delta]) -> None:
+        attempts = self._attempts[member]
+        now = time.monotonic()
+        on_trial = self._trials.get(member)
+        moved: dict[_Job, None] = {}
+        for delta in deltas:
+            attempt = attempts.get(delta.request_id)
+            if attempt is None:
+                continue  # it crossed our Cancel
+            job = attempt.job
+            if delta.finish is Finish.MOVED:
+                moved[job] = None
+            if not attempt.heard and (delta.tokens or delta.finish is not Finish.MOVED):
+                self._first_delta(attempt, delta, now)
+            if job.suspicion.strikes:
+                job.suspicion.progress(len(delta.tokens), len(job.generation.unfinished))
+            job.generation.accept(delta, now)
+            if not job.generation.unfinished:
+                self._finish(job, job.generation.outcome)
+        if moved:
+            self._move(member, [job for job in moved if job.attempt is not None])
+        if on_trial is not None and not (on_trial.attempt and on_trial.suspicion.suspect):
+            self._end_trial(member, on_trial)
+
+    def _first_delta(self, attempt: _Attempt, delta: Delta, now: float) -> None:
+        attempt.heard = True
+        attempt.job.fingerprint = attempt.member.info.layout.fingerprint
+        self._router.prefilled(attempt.flight)
+        if delta.cached_tokens is None:
+            return  # an error, before any work
+        attempt.routing.cached_tokens = delta.cached_tokens
+        attempt.routing.first_token = now - attempt.sent_at
+        generation = attempt.job.generation
+        if generation.first_token_at is None:
+            self._meters.first_token(now - generation.arrived)
+            self._journal.first_token(now - generation.arrived)
+
+    def _move(self, member: Member, jobs: list[_Job]) -> None:
+        """A retiring group has given back a choice of each job. Their other choices go too."""
+        self._roster.retire(member)
+        for job in jobs:
+            self._withdraw(job, "moved")
+            self._displace(job)
+        self._continue(member, jobs, "retired")
+
+    def lost(self, member: Member, reason: str) -> None:
+        jobs = [attempt.job for attempt in self._attempts.get(member, {}).values()]
+        self._trials.pop(member, None)
+        for job in jobs:
+            self._detach(job, "group lost")
+            job.suspicion.strike()
+            if job.suspicion.convicted:
+                losses = job.suspicion.losses
+                self._fail(
+                    job, f"{losses} groups failed while running this request; it is given up"
+                )
+            else:
+                self._displace(job)
+        self._attempts.pop(member, None)
+        self._continue(member, [job for job in jobs if job.generation.unfinished], "lost")
+
+    def _displace(self, job: _Job) -> None:
+        job.displaced_at = time.monotonic()
+        self._displaced.append(job)
+
+    def _continue(self, member: Member, jobs: list[_Job], cause: str) -> None:
+        if jobs:
+            self._meters.failed_over(cause, len(jobs))
+            count = "1 request" if len(jobs) == 1 else f"{len(jobs)} requests"
+            self._journal.note(EventKind.FAILOVER, f"moving {count} off {cause} group {member.id}")
+        for job in jobs:
+            extra = {"request_id": job.generation.request.request_id}
+            log.info("leaves %s group %s", cause, member.id, extra=extra)
+        self.review()
+
+    def _end_trial(self, member: Member, job: _Job) -> None:
+        if self._trials.get(member) is job:
+            del self._trials[member]
+            self.review()
+
+    def review(self) -> None:
+        """Give whatever waits a group, or give up on it."""
+        ready, now = self._roster.ready(), time.monotonic()
+        if ready:
+            self._limits = ModelLimits(
+                vocab_size=min(member.info.vocab_size for member in ready),
+                max_model_len=min(member.info.max_model_len for member in ready),
+            )
+        displaced, self._displaced = self._displaced, []
+        displaced.sort(key=lambda job: (job.generation.request.priority, job.generation.arrived))
+        for job in displaced:
+            among = [member for member in ready if self._may_continue(job, member)]
+            if among:
+                self._send(job, among)
+            elif ready and not self._expects(job.fingerprint):
+                self._fail(job, "the weights that began this reply are no longer served")
+            elif now - job.displaced_at > WAIT_SECONDS:
+                self._fail(job, f"no group took the request over within {WAIT_SECONDS:g} s")
+            else:
+                self._displaced.append(job)
+        for turn, since in self._newcomers.items():
+            if turn.done():
+                continue
+            if ready and not self._stopped:
+                turn.set_result(None)
+            elif cause := self._hopeless(since, now):
+                turn.set_exception(self._unavailable(cause))
+
+    def _may_continue(self, job: _Job, member: Member) -> bool:
+        if job.suspicion.suspect and member in self._trials:
+            return False
+        return job.fingerprint in (None, member.info.layout.fingerprint)
+
+    def _expects(self, fingerprint: str | None) -> bool:
+        """Whether some group has these weights, or may turn out to."""
+        return fingerprint is None or any(
+            member.state is GroupState.STARTING
+            if member.listing.info is None
+            else not member.retiring and member.info.layout.fingerprint == fingerprint
+            for member in self._roster.members.values()
+        )
+
+    def _hopeless(self, since: float, now: float) -> str | None:
+        if self._stopped:
+            return "the gateway is stopping"
+        # Only a poll made since the request came counts: the hold may just have been lifted.
+        if self._roster.held == 0 and (self._roster.polled_at or 0.0) > since:
+            return "the number of groups is held at 0 (see /admin/scale)"
+        if now - since > WAIT_SECONDS:
+            return f"none became ready within {WAIT_SECONDS:g} s"
+        return None
+
+    def _detach(self, job: _Job, outcome: str) -> None:
+        attempt, job.attempt = job.attempt, None
+        if attempt is not None:
+            del self._attempts[attempt.member][attempt.wire_id]
+            self._router.finished(attempt.flight)
+            attempt.routing.outcome = outcome
+
+    def _withdraw(self, job: _Job, outcome: str) -> None:
+        if job.attempt is not None:
+            job.attempt.member.send(Cancel(job.attempt.wire_id))
+        self._detach(job, outcome)
+
+    def _finish(self, job: _Job, outcome: str) -> None:
+        self._detach(job, outcome)
+        del self._jobs[job.generation]
+
+    def _fail(self, job: _Job, message: str) -> None:
+        job.generation.fail(message)
+        self._drop(job, "error")
+
+    def _drop(self, job: _Job, outcome: str) -> None:
+        """End a job on the gateway's initiative, wherever it is."""
+        attempt = job.attempt
+        self._withdraw(job, outcome)
+        del self._jobs[job.generation]
+        if attempt is not None:
+            self._end_trial(attempt.member, job)
+        elif job in self._displaced:
+            self._displaced.remove(job)
+
+    def _cancelled(self, generation: LiveGeneration, choice: int) -> None:
+        job = self._jobs[generation]
+        if not generation.unfinished:
+            self._drop(job, "done")
+        elif job.attempt is not None:
+            job.attempt.member.send(Cancel(job.attempt.wire_id, choice))
+
+    def _closed(self, generation: LiveGeneration) -> None:
+        if job := self._jobs.get(generation):
+            self._drop(job, "cancelled")
+        self._meters.ended(generation)
+        log.log(
+            logging.WARNING if generation.error else logging.INFO,
+            "generation ended: %s",
+            generation.error or generation.outcome,
+            extra={
+                "request_id": generation.request.request_id,
+                "group": generation.group,
+                "prompt_tokens": len(generation.request.prompt),
+                "cached_tokens": generation.cached_tokens,
+                "output_tokens": generation.output_tokens,
+            },
+        )

@@ -1,0 +1,95 @@
+// Polls /admin/overview once a second and hands its parts to the panels.
+
+import { askForKey, call, onKey, Refusal } from "./api.js";
+import { showCharts } from "./charts.js";
+import { byId, el, plural, show } from "./dom.js";
+import { showEvents, showGroups, showPrefixes, showRoutings } from "./panels.js";
+import { startPlayground } from "./playground.js";
+
+const POLL_MS = 1000;
+const TIMEOUT_MS = 10000;
+
+let cluster = null;
+let refused = false; // polling rests until the user gives another key
+
+async function refresh() {
+  let overview;
+  try {
+    const response = await call("admin/overview", { signal: AbortSignal.timeout(TIMEOUT_MS) });
+    overview = await response.json();
+  } catch (error) {
+    return showFailure(error);
+  }
+  refused = false;
+  document.body.className = "live";
+  askForKey(false);
+  cluster = overview.cluster;
+  const ready = cluster.groups.filter((group) => group.state === "ready").length;
+  setStatus(ready ? "ready" : "starting", `${plural(ready, "group")} ready`);
+  show("model", cluster.model);
+  show("policy", `${cluster.routing_policy} policy, ${plural(overview.gateways, "gateway")}`);
+  show("hints", overview.hints.map((hint) => el("p.notice", hint)));
+  showScaling();
+  showCharts(overview.history);
+  showGroups(cluster.groups);
+  if (byId("pause").getAttribute("aria-pressed") === "false") showRoutings(overview.routings);
+  showPrefixes(overview.prefixes);
+  showEvents(overview.events);
+}
+
+function showFailure(error) {
+  refused = error instanceof Refusal && [401, 403].includes(error.status);
+  if (!refused) {
+    document.body.classList.add("stale");
+    return setStatus("lost", "unreachable");
+  }
+  document.body.className = "locked";
+  setStatus("starting", "locked");
+  askForKey(error.status === 401);
+  show("hints", error.status === 403 ? el("p.notice", error.message) : []);
+}
+
+function setStatus(kind, text) {
+  byId("status").className = `pill ${kind}`;
+  show("status", text);
+}
+
+const wanted = () => cluster.scaling.held ?? cluster.groups.filter((g) => g.state !== "draining").length;
+
+function showScaling() {
+  const { held, min_replicas: least, max_replicas: most } = cluster.scaling;
+  const range = least === most ? `fixed at ${least}` : `autoscaling from ${least} to ${most}`;
+  show("scaling", held === null ? range : `held at ${held}`);
+  byId("scale-down").disabled = wanted() === 0;
+  byId("scale-auto").disabled = held === null;
+}
+
+async function scale(replicas) {
+  if (replicas === 0 && !confirm("Stop the last group? Requests will fail until you add one.")) return;
+  try {
+    await call("admin/scale", { body: { replicas } });
+    byId("scale-error").hidden = true;
+  } catch (error) {
+    byId("scale-error").hidden = false;
+    show("scale-error", error.message);
+  }
+  await refresh();
+}
+
+async function poll() {
+  try {
+    if (!document.hidden && !refused) await refresh();
+  } finally {
+    setTimeout(poll, POLL_MS);
+  }
+}
+
+byId("scale-up").addEventListener("click", () => scale(wanted() + 1));
+byId("scale-down").addEventListener("click", () => scale(wanted() - 1));
+byId("scale-auto").addEventListener("click", () => scale(null));
+byId("pause").addEventListener("click", ({ target }) => {
+  target.setAttribute("aria-pressed", target.getAttribute("aria-pressed") === "false");
+});
+onKey(refresh);
+startPlayground();
+poll();

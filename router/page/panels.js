@@ -1,0 +1,114 @@
+// Draws /admin/overview: groups, routing decisions, hot prefixes and events.
+
+import { bar, clock, count, duration, el, percent, plural, show, titled } from "./dom.js";
+
+const empty = (text) => el("p.empty", text);
+
+export function showGroups(groups) {
+  show("groups", groups.length ? groups.map(groupCard) : empty("No group is running."));
+}
+
+function groupCard(group) {
+  const silent = group.state === "ready" && !group.responsive;
+  const state = el(`span.pill.${silent ? "lost" : group.state}`, silent ? "silent" : group.state);
+  const head = el("div.head", el("b.id", group.id), state);
+  if (!group.engine) return el("article.group", head, empty("Loading the model…"));
+
+  const { blocks, counters, engine } = group;
+  const reused = counters.device_hit_tokens + counters.host_hit_tokens
+    + counters.disk_hit_tokens + counters.peer_hit_tokens;
+  const figure = (value, label) => el("span", el("b", value), label);
+  const key = (kind, amount, label) => el(`span.key.${kind}`, `${count(amount)} ${label}`);
+  return el("article.group",
+    head,
+    el("div.figures",
+      figure(count(group.running), "running"),
+      figure(count(group.waiting), "waiting"),
+      figure(group.rates.step_seconds ? duration(group.rates.step_seconds) : "–", "a step"),
+      figure(reused ? percent(reused / (reused + counters.prefill_tokens)) : "–", "reused")),
+    bar(blocks.total, ["leased", blocks.leased], ["device", blocks.cached]),
+    titled(`Blocks of ${engine.block_size} tokens`, el("div.keys",
+      key("leased", blocks.leased, "in use"),
+      key("device", blocks.cached, "cached"),
+      key("free", blocks.free, "free"),
+      key("host", group.host_blocks, "host"),
+      key("disk", group.disk_blocks, "disk"))),
+    titled(`${engine.device}, ${engine.dtype}, ${engine.kernels}`,
+      el("ul.ranks", group.ranks.map(rankLine))));
+}
+
+function rankLine({ rank, node, pid, kv_heads: heads }) {
+  const held = heads.length > 1 ? `heads ${heads[0]}–${heads.at(-1)}` : `head ${heads[0]}`;
+  return el("li",
+    el("span", `rank ${rank}`),
+    el("span", heads.length ? `KV ${held}` : "whole cache"),
+    el("span.node", node),
+    el("span", `pid ${pid}`));
+}
+
+export function showRoutings(routings) {
+  if (!routings.length) return show("routings", empty("No request has been routed yet."));
+  const labels = ["Group", "Prefix held", "Load", "First token", "Cost"];
+  const head = el("div.routing.labels",
+    el("span", "Request"),
+    el("div.candidate", labels.map((label) => el("span", label))),
+    el("span", "What happened"));
+  return show("routings", head, routings.map(routingRow));
+}
+
+function routingRow(routing) {
+  const { cached_tokens: cached, first_token: firstToken, outcome } = routing;
+  const note = [routing.resumed && "resumed", outcome !== "done" && outcome].filter(Boolean);
+  return el("div.routing",
+    titled(`Request ${routing.request_id}`, el("div.pair",
+      el("b", plural(routing.prompt_tokens, "token")),
+      el("span", clock(routing.time)))),
+    el("div", routing.candidates.map((candidate) => candidateLine(candidate, routing))),
+    el("div.pair",
+      cached !== null && el("b", `${count(cached)} reused, ${duration(firstToken)}`),
+      el("span", note.join(", "))));
+}
+
+function candidateLine(candidate, routing) {
+  const { match, expected, pull_from: source } = candidate;
+  const coming = Math.max(0, expected - match.matched_len);
+  const tiers = ["device", "host", "disk"].map((tier) => [tier, match[tier]]);
+  const detail = [...tiers, ["being computed", coming]]
+    .map(([where, tokens]) => `${where}: ${count(tokens)}`).join(", ");
+  return el(candidate.group === routing.group ? "div.candidate.chosen" : "div.candidate",
+    el("span.id", candidate.group),
+    titled(source ? `${detail}; pulls from ${source}` : detail, el("span.match",
+      bar(routing.prompt_tokens, ...tiers, ["leased", coming]),
+      el("span", source ? "pull" : count(match.matched_len + coming)))),
+    titled("Requests running and waiting there", el("span", count(candidate.requests))),
+    titled("Predicted", el("span", `~${duration(candidate.first_token)}`)),
+    titled("The policy's score; the least wins", el("span", score(candidate.cost))));
+}
+
+function score(cost) {
+  if (cost === null) return "∞";
+  return Math.abs(cost) < 100 ? cost.toFixed(2) : count(cost);
+}
+
+export function showPrefixes(prefixes) {
+  show("prefixes", prefixes.length
+    ? prefixes.map(prefixRow)
+    : empty("Prefixes appear here once requests reuse them."));
+}
+
+function prefixRow({ id, tokens, hits, holders }) {
+  const chips = Object.entries(holders).sort().map(([group, tier]) =>
+    titled(`On ${tier}`, el(`span.key.${tier}.id`, tier === "device" ? group : `${group} (${tier})`)));
+  return el("div.prefix",
+    titled("The start of its hash", el("span.id.aside", id)),
+    el("span", plural(tokens, "token")),
+    el("span", plural(hits, "hit")),
+    el("span.keys", chips.length ? chips : "evicted"));
+}
+
+export function showEvents(events) {
+  show("events", events.length
+    ? events.map(({ time, kind, text }) =>
+      el("div.event", el("span.aside", clock(time)), el(`span.key.${kind}`, text)))
+    : empty("Nothing has happened yet."));
+}

@@ -1,0 +1,65 @@
+"""Gives every HTTP request an id, and counts and logs its response."""
+
+import logging
+import secrets
+import time
+
+from starlette.types import ASGIApp, Message, Receive, Scope, Send
+
+from cluster.logs import current_request
+from router.access import route_path
+from router.fleet.meters import Meters
+
+log = logging.getLogger(__name__)
+
+_LOGGED_PATH_CHARACTERS = 100
+
+
+class Tracing:
+    """ASGI middleware. A client's own X-Request-Id is not used, since two may send the same."""
+
+    def __init__(self, app: ASGIApp, meters: Meters) -> None:
+        self._app = app
+        self._meters = meters
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        if scope["type"] != "http":
+            await self._app(scope, receive, send)
+            return
+        request_id = secrets.token_hex(12)
+        scope.setdefault("state", {})["request_id"] = request_id
+        began = time.monotonic()
+        status = 499  # by convention: the client left before any response
+
+        async def send_with_id(message: Message) -> None:
+            nonlocal status
+            if message["type"] == "http.response.start":
+                status = message["status"]
+                header = (b"x-request-id", request_id.encode())
+                message["headers"] = [*message.get("headers", ()), header]
+            await send(message)
+
+        token = current_request.set(request_id)
+        try:
+            await self._app(scope, receive, send_with_id)
+        except Exception:
+            status = 500
+            raise
+        finally:
+            self._record(scope, status, time.monotonic() - began)
+            current_request.reset(token)
+
+    def _record(self, scope: Scope, status: int, seconds: float) -> None:
+        path = route_path(scope)
+        # Only routes become labels: paths are the client's to invent, without limit.
+        self._meters.responded(getattr(scope.get("route"), "path", "other"), status)
+        steers = scope["method"] == "POST" and path in ("/admin/scale", "/admin/cache/clear")
+        notable = steers or (status >= 400 and path != "/health")
+        log.log(
+            logging.INFO if notable else logging.DEBUG,
+            "%s %s %d in %.3f s",
+            scope["method"],
+            path[:_LOGGED_PATH_CHARACTERS],
+            status,
+            seconds,
+        )

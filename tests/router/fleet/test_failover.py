@@ -1,0 +1,149 @@
+"""Requests outlive their groups. Scripted groups here; real ones in tests/router/test_faults.py."""
+
+import asyncio
+import random
+
+import pytest
+
+from cluster.messages import Cancel, Submit
+from cluster.request import Finish
+from tests.support.scripted import Stage, expected, read_all, request, tokens_of, until
+
+
+async def test_only_unfinished_choices_resume_and_first_facts_come_once():
+    async with Stage() as stage:
+        first = await stage.add("a")
+        (generation,) = await stage.start(first, request("r", n=3, prompt_logprobs=0))
+        first.step(4)
+        await until(lambda: len(generation.unfinished[1]) == 4)
+        deltas = await generation.next()
+        generation.cancel(1)
+        second = await stage.add("b")
+        first.die()
+        second.keep_stepping()
+        deltas += await read_all(generation)
+
+        (submit,) = second.received(Submit)
+        assert submit.resume == {c: expected(generation.request, c)[:4] for c in (0, 2)}
+        assert submit.request.sampling.prompt_logprobs is None
+        for choice in (0, 2):
+            assert tokens_of(deltas, choice) == expected(generation.request, choice)
+        assert [d.cached_tokens for d in deltas if d.cached_tokens is not None] == [0, 0, 0]
+        assert sum(delta.prompt_scores is not None for delta in deltas) == 1
+        assert {delta.request_id for delta in deltas} == {"r"}
+        assert stage.count("failovers_total", cause="lost") == 1
+
+
+async def test_output_continues_only_on_the_weights_that_began_it():
+    async with Stage() as stage:
+        old = await stage.add("old", fingerprint="one")
+        (begun,) = await stage.start(old, request("begun"))
+        old.step(2)
+        (queued,) = await stage.start(old, request("queued"))
+        new = await stage.add("new", fingerprint="two")
+        new.keep_stepping()
+        old.die()
+        stage.directory.remove("old")
+        assert tokens_of(await read_all(queued)) == expected(queued.request)
+        deltas = await read_all(begun)
+        assert tokens_of(deltas) == expected(begun.request)[:2]
+        assert (deltas[-1].finish, "weights" in deltas[-1].error) == (Finish.ERROR, True)
+        assert len(new.received(Submit)) == 1
+
+
+async def test_being_moved_is_no_failure_however_often():
+    async with Stage() as stage:
+        group = await stage.add("g0")
+        (generation,) = await stage.start(group, request("r", n=2))
+        for number in range(1, 9):
+            group.step()
+            group.give_back(choice=0)
+            previous, group = group, await stage.add(f"g{number}")
+            await until(lambda now=group, then=previous: now.sequences and then.received(Cancel))
+        group.keep_stepping()
+        deltas = await read_all(generation)
+        for choice in (0, 1):
+            assert tokens_of(deltas, choice) == expected(generation.request, choice)
+        assert [delta.finish for delta in deltas if delta.finish] == [Finish.LENGTH] * 2
+        assert stage.count("failovers_total", cause="retired") == 8
+
+
+@pytest.mark.parametrize("deadly_at", [0, 12])
+@pytest.mark.parametrize("at_once", [1, 5])
+async def test_a_poisonous_request_costs_three_groups_and_no_other_request(deadly_at, at_once):
+    async with Stage() as stage:
+
+        async def replace_groups():
+            while True:
+                while sum(not group.dead for group in stage.groups) < at_once:
+                    group = await stage.add(f"g{len(stage.groups)}")
+                    group.poison = (666, deadly_at)
+                    group.keep_stepping()
+                await asyncio.sleep(0.005)
+
+        replacer = asyncio.create_task(replace_groups())
+        await until(lambda: len(stage.roster.ready()) == at_once)
+        requests = [request(f"r{n}", 60, prompt=[n]) for n in range(12)]
+        requests.insert(6, request("poison", 60, prompt=[666]))
+        generations = [await stage.dispatcher.generate(one) for one in requests]
+        replies = await asyncio.gather(*map(read_all, generations))
+        replacer.cancel()
+
+        for one, deltas in zip(requests, replies, strict=True):
+            if one.request_id == "poison":
+                assert deltas[-1].finish is Finish.ERROR
+                assert tokens_of(deltas) == expected(one)[:deadly_at]
+            else:
+                assert tokens_of(deltas) == expected(one)
+        assert sum(group.dead for group in stage.groups) == 3
+
+
+@pytest.mark.parametrize(("losses", "finish"), [(5, Finish.LENGTH), (6, Finish.ERROR)])
+async def test_progress_forgives_losses_but_not_without_end(losses, finish):
+    async with Stage() as stage:
+        group = await stage.add("a")
+        (generation,) = await stage.start(group, request("r", 100))
+        for _ in range(losses):
+            await until(lambda: group.sequences)
+            group.step(10)
+            group.hang_up()
+        group.keep_stepping()
+        assert (await read_all(generation))[-1].finish is finish
+
+
+@pytest.mark.parametrize("seed", range(3))
+async def test_no_token_is_lost_or_repeated_whatever_happens(seed):
+    chance = random.Random(seed)
+    async with Stage() as stage:
+        readers = {}
+        for turn in range(120):
+            live = [g for g in stage.groups if not g.dead and not stage.member(g).retiring]
+            if len(live) < 2:
+                await stage.add(f"g{turn}")
+                continue
+            group, draw = chance.choice(live), chance.random()
+            if draw < 0.35:
+                one = request(f"r{turn}", chance.randint(1, 40), chance.randint(1, 3), [turn])
+                generation = await stage.dispatcher.generate(one)
+                readers[generation] = asyncio.create_task(read_all(generation))
+            elif draw < 0.4 and readers:
+                leaver = chance.choice(list(readers))
+                leaver.close()
+                await readers.pop(leaver)
+            elif draw < 0.45 and sum(g.dead for g in stage.groups) < 2:
+                group.die()
+            elif draw < 0.5 and group.sequences:
+                group.give_back()
+            else:
+                group.step(chance.randint(1, 8))
+            await asyncio.sleep(0.001)
+        await stage.add("last")
+        for group in stage.groups:
+            group.keep_stepping()
+        for generation, reader in readers.items():
+            for choice in range(generation.request.n):
+                assert tokens_of(await reader, choice) == expected(generation.request, choice)
+        assert stage.dispatcher.in_flight == stage.dispatcher.waiting == 0
+        await until(
+            lambda: not any(stage.roster.router.requests(m.id) for m in stage.roster.ready())
+        )

@@ -1,0 +1,116 @@
+"""A real gateway under uvicorn, in a thread, over groups that the test lists by hand. No Ray."""
+
+import asyncio
+import contextlib
+import socket
+import threading
+import time
+
+import httpx
+import uvicorn
+
+from cluster.directory import GroupListing
+from cluster.messages import GroupState
+from router.gateway import create_gateway
+
+
+class StaticDirectory:
+    """A `Directory` that the test changes. A group is anything with an `.info`."""
+
+    def __init__(self, groups=(), holding=None):
+        self.listings = {}
+        self.holding = holding
+        self.wakes = 0
+        self.away = False  # while set, every call raises, as when Ray's head is gone
+        self._reports = {}
+        for group in groups:
+            self.add(group)
+
+    def add(self, group, state=GroupState.READY):
+        info = group.info
+        self.listings[info.id] = GroupListing(info.id, state, info.ranks[0].pid, info)
+
+    def announce(self, group_id):
+        """List a group that has not loaded yet."""
+        self.listings[group_id] = GroupListing(group_id, GroupState.STARTING, 0)
+
+    def remove(self, group_id):
+        del self.listings[group_id]
+
+    async def groups(self):
+        self._reach()
+        return list(self.listings.values())
+
+    async def wake(self):
+        self._reach()
+        self.wakes += 1
+
+    async def hold(self, replicas):
+        self._reach()
+        self.holding = replicas
+
+    async def held(self):
+        self._reach()
+        return self.holding
+
+    async def exchange(self, gateway, report):
+        self._reach()
+        self._reports[gateway] = report
+        return {other: data for other, data in self._reports.copy().items() if other != gateway}
+
+    def _reach(self):
+        if self.away:
+            raise ConnectionError("the head is away")
+
+
+def eventually(check, timeout=60):
+    """Poll until `check()` is true, and return its value."""
+    deadline = time.monotonic() + timeout
+    while not (value := check()):
+        assert time.monotonic() < deadline, f"{check.__qualname__} was not true within {timeout} s"
+        time.sleep(0.05)
+    return value
+
+
+@contextlib.contextmanager
+def running_gateway(config, groups):
+    """Yields the base URL once the ready groups are linked. `groups` may be a StaticDirectory.
+
+    It listens on a free loopback port, whatever `config.host` and `config.port` say.
+    """
+    directory = groups if isinstance(groups, StaticDirectory) else StaticDirectory(groups)
+    gateway = create_gateway(config, directory)
+    options = uvicorn.Config(gateway.app, lifespan="off", log_config=None, access_log=False)
+    options.timeout_graceful_shutdown = 1
+    server = uvicorn.Server(options)
+
+    async def serve(listener):
+        await gateway.start()
+        try:
+            await server.serve([listener])
+        finally:
+            await gateway.stop()
+
+    def linked():
+        listed = {g.id for g in directory.listings.values() if g.state is GroupState.READY}
+        return listed <= {g.id for g in gateway.fleet.roster.members.copy().values() if g.link}
+
+    # Naming the protocol makes asyncio set TCP_NODELAY on the accepted connections.
+    with socket.socket(proto=socket.IPPROTO_TCP) as listener:
+        listener.bind(("127.0.0.1", 0))
+        listener.listen(2048)
+        url = f"http://127.0.0.1:{listener.getsockname()[1]}"
+        thread = threading.Thread(target=asyncio.run, args=(serve(listener),), daemon=True)
+        thread.start()
+        try:
+            eventually(lambda: server.started and linked())
+            yield url
+        finally:
+            server.should_exit = True
+            thread.join(60)
+
+
+def cluster_groups(url, **options):
+    """The groups of /admin/cluster, by id."""
+    reply = httpx.get(f"{url}/admin/cluster", timeout=60, **options).raise_for_status()
+    return {group["id"]: group for group in reply.json()["groups"]}
