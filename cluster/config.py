@@ -216,11 +216,8 @@ class ServeConfig(BaseModel):
             )
         if self.replicas is not None:
             self.check_hold(self.replicas)
-        if self.kv_cache_tokens is not None:
-            for name in ("block_size", "max_model_len"):
-                if (getattr(self, name) or 0) > self.kv_cache_tokens:
-                    raise ValueError(
-                        f"{name} {getattr(self, name)} does not fit in "
-                        f"kv_cache_tokens {self.kv_cache_tokens}"
-                    )
+        if self.kv_cache_tokens is not None and self.kv_cache_tokens < self.block_size:
+            raise ValueError(
+                f"kv_cache_tokens {self.kv_cache_tokens} is less than block_size {self.block_size}"
+            )
         return self

@@ -4,7 +4,6 @@ import contextlib
 import errno
 import logging
 import os
-import shutil
 import signal
 import socket
 import warnings
@@ -18,6 +17,7 @@ from cluster.config import ServeConfig
 from cluster.errors import StartupError
 from kvmesh.local import PARENT_VARIABLE
 from kvmesh.private_ray import prepare_environment, private_ray, short_temp_folder
+from kvmesh.reaper import reaped
 from kvmesh.settings import with_absolute_paths
 from kvmesh.terminal import Terminal
 
@@ -102,11 +102,9 @@ def _working_folder() -> Iterator[Path]:
         if os.environ.get(name):
             os.environ[name] = os.path.abspath(os.path.expanduser(os.environ[name]))
     folder = short_temp_folder()
-    try:
-        with contextlib.chdir(folder):
-            yield folder
-    finally:
-        shutil.rmtree(folder, ignore_errors=True)
+    with reaped(folder) as mark, contextlib.chdir(folder):
+        os.environ.update(mark)
+        yield folder
 
 
 @contextlib.contextmanager

@@ -1,4 +1,4 @@
-"""A Ray cluster for one machine that talks to nobody else, and leaves nothing behind.
+"""A Ray cluster for one machine that talks to nobody else.
 
 Ray reads its settings on import, so nothing here imports it until they are in the environment.
 """
@@ -14,8 +14,6 @@ from collections.abc import Iterator
 from pathlib import Path
 from unittest import mock
 
-import psutil
-
 from worker.cores import usable_cores
 
 # Blocks on their way between groups are all that Ray's object store holds.
@@ -23,7 +21,7 @@ _OBJECT_STORE_BYTES = 2**30
 # Ray puts sockets some 70 characters below its folder, and a socket's path may have about 104.
 _LONGEST_TEMP_DIR = 16
 
-CHEAPER_SETTINGS = {
+LOCAL_TUNING = {
     # Serve's throughput settings, less direct ingress and gRPC, which open further ports.
     "RAY_SERVE_RUN_USER_CODE_IN_SEPARATE_THREAD": "0",
     "RAY_SERVE_RUN_ROUTER_IN_SEPARATE_LOOP": "0",
@@ -32,6 +30,8 @@ CHEAPER_SETTINGS = {
     "RAY_enable_metrics_collection": "0",
     "RAY_task_events_report_interval_ms": "0",
     "RAY_SERVE_CONTROL_LOOP_INTERVAL_S": "0.2",
+    # At Ray's default of 15, any other busy program on the machine would starve the ranks.
+    "RAY_worker_niceness": "0",
     # Ray would start an idle worker for every core.
     "RAY_enable_worker_prestart": "0",
     "RAY_prestart_worker_first_driver": "0",
@@ -85,7 +85,7 @@ def prepare_environment() -> None:
     assert "ray" not in sys.modules, "Ray has already read its settings"
     os.environ.update(private_environment())
     os.environ.pop("RAY_REDIS_ADDRESS", None)  # another cluster's state
-    for name, value in CHEAPER_SETTINGS.items():
+    for name, value in LOCAL_TUNING.items():
         os.environ.setdefault(name, value)
 
 
@@ -108,14 +108,4 @@ def private_ray(folder: Path, use_gpus: bool) -> Iterator[None]:
             )
         yield
     finally:
-        # Listed first: once their parents have gone, stragglers are no longer our descendants.
-        processes = psutil.Process().children(recursive=True)
         ray.shutdown()
-        kill_all(processes)
-
-
-def kill_all(processes: list[psutil.Process]) -> None:
-    for process in processes:
-        with contextlib.suppress(psutil.NoSuchProcess):
-            process.kill()
-    psutil.wait_procs(processes, timeout=5)

@@ -117,7 +117,7 @@ class TestTwoGroups:
         folder = processes[0].cwd()
         pair.process.kill()
         wait_until(lambda: not any(alive(process.pid) for process in processes), 60)
-        shutil.rmtree(folder)
+        assert not os.path.exists(folder)
 
 
 def test_a_hang_up_reaches_the_group_through_the_proxy(default):

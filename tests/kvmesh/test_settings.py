@@ -73,7 +73,7 @@ def test_a_bad_file_names_the_cause(tmp_path, content, name, words):
         ({"min_replicas": 3, "max_replicas": 2}, "min_replicas 3 is above max_replicas 2"),
         ({"replicas": 1, "min_replicas": 2}, "below min_replicas 2"),
         ({"replicas": 3, "max_replicas": 2}, "above max_replicas 2"),
-        ({"max_model_len": 4096, "kv_cache_tokens": 1024}, "max_model_len 4096 does not fit"),
+        ({"kv_cache_tokens": 32}, "less than block_size 64"),
         ({"api_key": " "}, "--api-key: is empty"),
     ],
 )

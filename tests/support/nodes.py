@@ -7,7 +7,6 @@ which runs this module and takes commands on its standard input.
 import contextlib
 import json
 import os
-import shutil
 import subprocess
 import sys
 from pathlib import Path
@@ -17,12 +16,12 @@ import psutil
 
 from kvmesh.local import free_port
 from kvmesh.private_ray import (
-    CHEAPER_SETTINGS,
-    kill_all,
+    LOCAL_TUNING,
     private_environment,
     short_temp_folder,
     without_head_services,
 )
+from kvmesh.reaper import reaped
 
 STORE_BYTES = 100 * 2**20
 
@@ -65,23 +64,19 @@ class Nodes:
 def running_nodes(autoscaled=False, env=None):
     """A head with no CPUs. With `autoscaled`, Ray's cluster autoscaler adds one-CPU nodes to it."""
     folder = short_temp_folder()
-    environment = CHEAPER_SETTINGS | private_environment()
+    environment = LOCAL_TUNING | private_environment()
     environment |= {"RAY_TMPDIR": str(folder), "HF_HUB_OFFLINE": "1", **(env or {})}
-    process = subprocess.Popen(
-        [sys.executable, "-m", __name__, *(["autoscaled"] if autoscaled else [])],
-        env=os.environ | environment,
-        cwd=Path(__file__).parents[2],
-        stdin=subprocess.PIPE,
-        stdout=subprocess.PIPE,
-        text=True,
-    )
-    try:
+    with reaped(folder) as mark:
+        process = subprocess.Popen(
+            [sys.executable, "-m", __name__, *(["autoscaled"] if autoscaled else [])],
+            env=os.environ | environment | mark,
+            cwd=Path(__file__).parents[2],
+            stdin=subprocess.PIPE,
+            stdout=subprocess.PIPE,
+            text=True,
+        )
         yield Nodes(process, environment)
-    finally:
-        with contextlib.suppress(psutil.NoSuchProcess):
-            root = psutil.Process(process.pid)
-            kill_all([root, *root.children(recursive=True)])
-        shutil.rmtree(folder, ignore_errors=True)
+    process.communicate()
 
 
 class Host:
@@ -182,14 +177,11 @@ class Host:
 def main():
     answers = os.fdopen(os.dup(1), "w")
     os.dup2(2, 1)  # Ray and its children print too
-    try:
-        host = Host(autoscaled="autoscaled" in sys.argv)
-        print(json.dumps(host.cluster.address), file=answers, flush=True)
-        for line in sys.stdin:
-            method, args, options = json.loads(line)
-            print(json.dumps(getattr(host, method)(*args, **options)), file=answers, flush=True)
-    finally:
-        kill_all(psutil.Process().children(recursive=True))
+    host = Host(autoscaled="autoscaled" in sys.argv)
+    print(json.dumps(host.cluster.address), file=answers, flush=True)
+    for line in sys.stdin:
+        method, args, options = json.loads(line)
+        print(json.dumps(getattr(host, method)(*args, **options)), file=answers, flush=True)
 
 
 if __name__ == "__main__":
