@@ -40,6 +40,7 @@ def create_batch_sampler(
 class ShardedSampler:
     def __init__(self, model_folder: Path, scan: Scan, collectives: Collectives) -> None:
         self.counts = PolicyCounts()
+        self._scan = scan
         self._shard = shard = scan.shard
         self._exchange = Exchange(scan, collectives)
         self._matchers = Matchers(model_folder, shard.vocab_size, shard.device.type != "cpu")
@@ -53,7 +54,8 @@ class ShardedSampler:
     ) -> Sampler:
         grammar = None
         if params.grammar is not None:
-            grammar = GrammarMask(self._matchers, params.grammar, params.stop_token_ids, output)
+            stops = [token for token in params.stop_token_ids if token < self._shard.vocab_size]
+            grammar = GrammarMask(self._matchers, params.grammar, stops, output)
         return SequenceSampler(params, choice, prompt, output, self._shard, grammar)
 
     def release(self, sampler: Sampler) -> None:
@@ -99,7 +101,7 @@ class ShardedSampler:
             for edit in sampler.edits:
                 by_kind.setdefault(type(edit), {})[row] = edit
         for kind in sorted(by_kind, key=EDITS.index):
-            kind.apply(list(by_kind[kind].values()), list(by_kind[kind]), logits, self._shard)
+            kind.apply(list(by_kind[kind].values()), list(by_kind[kind]), logits, self._scan)
 
     def _accept(self, sampler: SequenceSampler, pick: Pick) -> Drawn:
         self.counts.fallbacks += pick.fell_back

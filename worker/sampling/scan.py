@@ -1,12 +1,13 @@
 """The passes over a rank's whole shard of the logits, batched in torch for any device.
 
-They take float32 [n, columns], never wait for the device, and leave their input as it is.
+They take float32 [n, columns], and never wait for the device. Only `forbid` changes its input.
 """
 
 from collections.abc import Sequence
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
 from worker.sampling.noise import Key, gumbel, token_codes
@@ -22,6 +23,18 @@ class Scan:
     def __init__(self, shard: Shard) -> None:
         self.shard = shard
         self.codes = shard.upload(token_codes(shard.vocab_size), np.int32)
+        allowed = np.unpackbits(np.arange(256, dtype=np.uint8)[:, None], 1, bitorder="little")
+        # [256, 8]: what each byte of a mask adds to its eight logits. Adding keeps a NaN a NaN.
+        self._penalties = shard.upload(np.where(allowed, 0, -np.inf), np.float32)
+        first, skip = divmod(shard.ids.start, 8)
+        self._own_bytes = slice(first, (shard.ids.stop + 7) // 8)
+        self._own_bits = slice(skip, skip + len(shard.ids))
+
+    def forbid(self, logits: Tensor, rows: list[int], masks: Sequence[NDArray[np.uint8]]) -> None:
+        """Lower to -inf each logit whose bit is clear in its row's mask of the whole vocabulary."""
+        own = self.shard.upload([mask[self._own_bytes] for mask in masks], np.uint8)
+        penalties = torch.embedding(self._penalties, own.int()).flatten(1)[:, self._own_bits]
+        logits.index_add_(0, self.shard.upload(rows, np.int64), penalties)
 
     def greedy(self, logits: Tensor, rows: list[int]) -> Tensor:
         """[len(rows), 3] winners."""

@@ -26,6 +26,12 @@ class CpuScan(Scan):
         super().__init__(shard)
         self._own_codes = self.codes.numpy()[shard.ids.start : shard.ids.stop]
 
+    def forbid(self, logits: Tensor, rows: list[int], masks: Sequence[NDArray[np.uint8]]) -> None:
+        array, penalties = logits.numpy(), self._penalties.numpy()
+        with np.errstate(invalid="ignore"):  # an infinite logit becomes NaN, and fails its row
+            for row, mask in zip(rows, masks, strict=True):
+                array[row] += penalties.take(mask[self._own_bytes], 0).ravel()[self._own_bits]
+
     def greedy(self, logits: Tensor, rows: list[int]) -> Tensor:
         array, start = logits.numpy(), self.shard.ids.start
         winners = np.zeros((len(rows), 3), np.float32)

@@ -12,6 +12,8 @@ from cluster.request import Grammar, SamplingParams
 from cluster.vocabulary import load_vocabulary
 from tests.support.sampling import draw_once, on_ranks, tokenizer_folder
 from worker.sampling import matchers
+from worker.sampling.scan import Scan
+from worker.sampling.scan_cpu import CpuScan
 
 VOCAB = 49152
 END = 2
@@ -28,7 +30,7 @@ class Bench:
         defaults = {"max_tokens": 200, "stop_token_ids": (END,), "grammar": grammar}
         return SamplingParams(**defaults | fields)
 
-    def generate(self, params, logits, size=1, output=()):
+    def generate(self, params, logits, size=1, output=(), scan=CpuScan):
         """Each of `params` under the same logits at every step: its tokens and how it ended."""
 
         def work(batch, columns):
@@ -43,7 +45,7 @@ class Bench:
                     ends[row] = ending(drawn, params[row], tokens[row])
             return list(zip(tokens, ends, strict=True))
 
-        return on_ranks(size, len(logits), self.folder, work)
+        return on_ranks(size, len(logits), self.folder, work, scan)
 
     def text(self, tokens):
         return self.tokenizer.decode(tokens, skip_special_tokens=False)
@@ -78,6 +80,7 @@ def test_ranks_and_resumed_sequences_agree(bench):
     tokens, end = alone[0]
     assert re.fullmatch(pattern, bench.text(tokens)) and end == "complete"
     assert bench.generate(params, logits, size=2) == alone  # the second shard starts inside a byte
+    assert bench.generate(params, logits, size=2, scan=Scan) == alone
     assert bench.generate(params[:1], logits, output=tokens[:4]) == alone[:1]
 
 

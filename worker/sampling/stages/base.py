@@ -12,6 +12,7 @@ from typing import Any, ClassVar, Self
 import numpy as np
 from torch import Tensor
 
+from worker.sampling.scan import Scan
 from worker.sampling.shard import Shard
 
 
@@ -20,7 +21,7 @@ class Edit(ABC):
 
     @classmethod
     @abstractmethod
-    def apply(cls, stages: Sequence[Self], rows: list[int], logits: Tensor, shard: Shard) -> None:
+    def apply(cls, stages: Sequence[Self], rows: list[int], logits: Tensor, scan: Scan) -> None:
         """Change float32 `logits` [n, shard] in place: `stages[i]` owns row `rows[i]`."""
 
     def accept(self, token: int) -> None:  # noqa: B027 (most edits have no state)

@@ -7,6 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from worker.sampling.scan import Scan
 from worker.sampling.shard import Shard
 from worker.sampling.stages.base import Edit, cells
 
@@ -20,9 +21,9 @@ class LogitBias(Edit):
         self._biases = np.fromiter(own.values(), np.float32)
 
     @classmethod
-    def apply(cls, stages: Sequence[Self], rows: list[int], logits: Tensor, shard: Shard) -> None:
-        biases = shard.upload(np.concatenate([stage._biases for stage in stages]), np.float32)
-        logits[cells(rows, [stage._columns for stage in stages], shard)] += biases
+    def apply(cls, stages: Sequence[Self], rows: list[int], logits: Tensor, scan: Scan) -> None:
+        biases = scan.shard.upload(np.concatenate([stage._biases for stage in stages]), np.float32)
+        logits[cells(rows, [stage._columns for stage in stages], scan.shard)] += biases
 
 
 class MinTokens(Edit):
@@ -36,6 +37,6 @@ class MinTokens(Edit):
         self._remaining -= 1
 
     @classmethod
-    def apply(cls, stages: Sequence[Self], rows: list[int], logits: Tensor, shard: Shard) -> None:
+    def apply(cls, stages: Sequence[Self], rows: list[int], logits: Tensor, scan: Scan) -> None:
         banned = [stage._columns[: None if stage._remaining > 0 else 0] for stage in stages]
-        logits[cells(rows, banned, shard)] -= torch.inf
+        logits[cells(rows, banned, scan.shard)] -= torch.inf

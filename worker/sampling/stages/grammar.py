@@ -2,16 +2,14 @@
 
 from collections.abc import Sequence
 from concurrent.futures import Future
-from functools import cache
 from typing import Self
 
-import numpy as np
 import torch
 from torch import Tensor
 
 from cluster.request import Grammar
 from worker.sampling.matchers import Mask, Matchers
-from worker.sampling.shard import Shard
+from worker.sampling.scan import Scan
 from worker.sampling.stages.base import Edit
 
 
@@ -59,21 +57,20 @@ class GrammarMask(Edit):
                 stage._pending = job, place
 
     @classmethod
-    def apply(cls, stages: Sequence[Self], rows: list[int], logits: Tensor, shard: Shard) -> None:
+    def apply(cls, stages: Sequence[Self], rows: list[int], logits: Tensor, scan: Scan) -> None:
         cls.start(stages)
-        first, skip = divmod(shard.ids.start, 8)
-        bits = np.zeros((len(rows), (shard.ids.stop + 7) // 8 - first), np.uint8)
-        for place, (stage, row) in enumerate(zip(stages, rows, strict=True)):
+        ids, masked, masks = scan.shard.ids, [], []
+        for stage, row in zip(stages, rows, strict=True):
             mask = stage._next_mask()
             if mask is None:
                 logits[row] = torch.nan  # fails the row on every rank, whatever the others found
                 continue
-            if stage._ending and stage._end_token in shard.ids:
-                logits[row, stage._end_token - shard.ids.start] = 0.0  # overrules min_tokens
-            bits[place] = mask.bits[first : first + bits.shape[1]]
-        penalties = torch.embedding(_penalties(shard.device), shard.upload(bits, np.uint8).int())
-        own = penalties.flatten(1)[:, skip : skip + len(shard.ids)]
-        logits.index_add_(0, shard.upload(rows, np.int64), own)
+            if stage._ending and stage._end_token in ids:
+                logits[row, stage._end_token - ids.start] = 0.0  # overrules min_tokens
+            masked.append(row)
+            masks.append(mask.bits)
+        if masked:
+            scan.forbid(logits, masked, masks)
 
     @property
     def _end_token(self) -> int:
@@ -98,10 +95,3 @@ class GrammarMask(Edit):
         for token in ends:
             mask.bits[token // 8] |= 1 << token % 8
         return mask
-
-
-@cache
-def _penalties(device: torch.device) -> Tensor:
-    """[256, 8]: what each byte of a mask adds to its eight logits."""
-    allowed = (torch.arange(256)[:, None] >> torch.arange(8)) & 1
-    return torch.where(allowed.bool(), 0.0, -torch.inf).to(device, torch.float32)

@@ -8,6 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from worker.sampling.scan import Scan
 from worker.sampling.shard import Shard
 from worker.sampling.stages.base import Edit, cells
 
@@ -48,11 +49,11 @@ class RepetitionPenalty(Edit):
         self._seen.add(token)
 
     @classmethod
-    def apply(cls, stages: Sequence[Self], rows: list[int], logits: Tensor, shard: Shard) -> None:
+    def apply(cls, stages: Sequence[Self], rows: list[int], logits: Tensor, scan: Scan) -> None:
         columns = [stage._seen.columns for stage in stages]
         repeated = np.repeat([stage._factor for stage in stages], [len(each) for each in columns])
-        factors = shard.upload(repeated, np.float32)
-        index = cells(rows, columns, shard)
+        factors = scan.shard.upload(repeated, np.float32)
+        index = cells(rows, columns, scan.shard)
         seen = logits[index]
         logits[index] = torch.where(seen > 0, seen / factors, seen * factors)
 
@@ -72,9 +73,9 @@ class CountPenalty(Edit):
         self._seen.add(token)
 
     @classmethod
-    def apply(cls, stages: Sequence[Self], rows: list[int], logits: Tensor, shard: Shard) -> None:
+    def apply(cls, stages: Sequence[Self], rows: list[int], logits: Tensor, scan: Scan) -> None:
         amounts = [
             stage._presence + stage._frequency * np.asarray(stage._seen.counts) for stage in stages
         ]
-        index = cells(rows, [stage._seen.columns for stage in stages], shard)
-        logits[index] -= shard.upload(np.concatenate(amounts), np.float32)
+        index = cells(rows, [stage._seen.columns for stage in stages], scan.shard)
+        logits[index] -= scan.shard.upload(np.concatenate(amounts), np.float32)
