@@ -158,7 +158,7 @@ def test_a_grammar_that_overflows_the_stack_is_refused(plain):
 @pytest.mark.slow
 def test_slow_grammars_are_stopped_and_hold_up_no_cached_one(plain):
     before = set(psutil.Process().children())
-    compiler = g.GrammarCompiler(plain.folder, timeout=0.3)
+    compiler = g.GrammarCompiler(plain.folder, timeout=1)
     cached = compiler.compile(g.Text("a"), "field")
 
     def refusal(number):

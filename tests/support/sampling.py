@@ -1,40 +1,29 @@
 """Samplers over sharded logits, with no model. Each rank is a thread; gloo joins them."""
 
-from concurrent.futures import ThreadPoolExecutor
-
 import numpy as np
-import torch
-import torch.distributed as dist
 from scipy import stats
 from tokenizers import Tokenizer
 
 from cluster.layout import split
+from tests.support import models
 from tests.support.checkpoints import tiny_checkpoint
-from worker.collectives import SingleRank, TorchCollectives
 from worker.sampling.batch import ShardedSampler
 from worker.sampling.scan_cpu import CpuScan
 from worker.sampling.shard import Shard
 
-CPU = torch.device("cpu")
-
 
 def on_ranks(size, vocab_size, folder, work, scan=CpuScan):
     """Run `work(batch_sampler, columns)` on every rank, check that they agree, and return that."""
-    store = dist.HashStore()
 
-    def run(rank):
-        collectives = (
-            TorchCollectives(store, rank, size, CPU, "127.0.0.1", 60) if size > 1 else SingleRank()
-        )
-        ids = split(vocab_size, rank, size)
-        batch = ShardedSampler(folder, scan(Shard(vocab_size, ids, CPU)), collectives)
+    def run(collectives):
+        ids = split(vocab_size, collectives.rank, size)
+        batch = ShardedSampler(folder, scan(Shard(vocab_size, ids, models.CPU)), collectives)
         try:
             return work(batch, slice(ids.start, ids.stop))
         finally:
             batch.close()
 
-    with ThreadPoolExecutor(size) as pool:
-        results = list(pool.map(run, range(size)))
+    results = models.on_ranks(size, run)
     assert len({repr(result) for result in results}) == 1  # repr, since NaN equals nothing
     return results[0]
 
