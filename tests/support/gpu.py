@@ -61,7 +61,7 @@ def cuda_kernels(dtype):
         yield cuda.load(DEVICE, dtype)
     else:
         with interpreted():
-            yield CudaKernels(DEVICE, dtype, TINY_CARD, rerun)
+            yield CudaKernels(DEVICE, dtype, TINY_CARD, lambda: rerun)
 
 
 def assert_close(actual, expected, dtype=None):

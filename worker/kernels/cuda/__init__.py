@@ -32,7 +32,7 @@ def load(device: torch.device, dtype: torch.dtype) -> Kernels:
     from worker.kernels.cuda.tiling import Card
 
     card = Card(properties.multi_processor_count, properties.shared_memory_per_block_optin)
-    kernels = CudaKernels(device, dtype, card, GraphRecorder(device))
+    kernels = CudaKernels(device, dtype, card, lambda: GraphRecorder(device))
     probe = torch.ones((1, 16), device=device)
     try:
         # Triton builds its launchers with the host's C compiler, which slim images lack.

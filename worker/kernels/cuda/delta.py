@@ -33,7 +33,15 @@ def _channels(
     return PART * KEY_HEADS * KEY_DIM + head * size + within, PART * KEY_DIM + within, within < size
 
 
-@triton.jit(do_not_specialize=[*_VARYING, "token_rows"])
+@triton.jit
+def _softplus(x: tl.tensor) -> tl.tensor:
+    # log(1 + small) loses the digits of `small`, and slow decays live in them: use the series.
+    small = tl.exp(-tl.abs(x))
+    series = small * (1.0 - small * (0.5 - small * (1.0 / 3.0 - small * 0.25)))
+    return tl.maximum(x, 0.0) + tl.where(small < 0.03, series, tl.log(1.0 + small))
+
+
+@triton.jit(do_not_specialize=[*_VARYING, "token_rows", "a", "b"])
 def _convolve_kernel(
     qkv: tl.tensor,
     history: tl.tensor,
@@ -45,13 +53,23 @@ def _convolve_kernel(
     head_stride: tl.tensor,
     token_rows: tl.tensor,
     taps: tl.tensor,
-    out: tl.tensor,
+    a: tl.tensor,
+    b: tl.tensor,
+    a_stride: tl.tensor,
+    b_stride: tl.tensor,
+    a_log: tl.tensor,
+    dt_bias: tl.tensor,
+    out: tl.tensor,  # [T, C]
+    gates: tl.tensor,  # [T, value heads, 2]: the decay, and beta
     KEY_HEADS: tl.constexpr,
     KEY_DIM: tl.constexpr,
     VALUES: tl.constexpr,  # channels for each key head
     PADDED: tl.constexpr,
     KEPT: tl.constexpr,  # the convolution's width - 1
+    GROUP: tl.constexpr,
+    GROUP_PADDED: tl.constexpr,
 ) -> None:
+    """All that needs no state, for one token and key head. The rule's loop is then short."""
     token, head = tl.program_id(0).to(tl.int64), tl.program_id(1)
     row = tl.load(token_rows + token)
     position = tl.load(positions + token)
@@ -78,6 +96,15 @@ def _convolve_kernel(
         if PART < 2:
             mixed *= tl.rsqrt(tl.sum(mixed * mixed, 0) + 1e-6)
         tl.store(out + token * (KEY_HEADS * (2 * KEY_DIM + VALUES)) + channels, mixed, inside)
+
+    members = tl.arange(0, GROUP_PADDED)
+    heads, member = head * GROUP + members, members < GROUP
+    step = tl.load(a + token * a_stride + heads, member, 0.0).to(tl.float32)
+    step = _softplus(step + tl.load(dt_bias + heads, member, 0.0))
+    beta = tl.sigmoid(tl.load(b + token * b_stride + heads, member, 0.0).to(tl.float32))
+    pairs = gates + (token * (KEY_HEADS * GROUP) + heads) * 2
+    tl.store(pairs, tl.exp(-tl.exp(tl.load(a_log + heads, member, 0.0)) * step), member)
+    tl.store(pairs + 1, beta, member)
 
 
 @triton.jit(do_not_specialize=[*_VARYING, "query_starts", "rows"])
@@ -120,30 +147,17 @@ def _remember_kernel(
         tl.store(targets, near.to(tl.float32) + far, inside)
 
 
-@triton.jit
-def _softplus(x: tl.tensor) -> tl.tensor:
-    # log(1 + small) loses the digits of `small`, and slow decays live in them: use the series.
-    small = tl.exp(-tl.abs(x))
-    series = small * (1.0 - small * (0.5 - small * (1.0 / 3.0 - small * 0.25)))
-    return tl.maximum(x, 0.0) + tl.where(small < 0.03, series, tl.log(1.0 + small))
-
-
-@triton.jit(do_not_specialize=[*_VARYING, "query_starts", "rows", "a", "b", "a_stride", "b_stride"])
+@triton.jit(do_not_specialize=[*_VARYING, "query_starts", "rows"])
 def _rule_kernel(
     mixed: tl.tensor,
+    gates: tl.tensor,
     states: tl.tensor,
     out: tl.tensor,
-    a: tl.tensor,
-    b: tl.tensor,
-    a_log: tl.tensor,
-    dt_bias: tl.tensor,
     positions: tl.tensor,
     query_starts: tl.tensor,
     rows: tl.tensor,
     table: tl.tensor,
     table_stride: tl.tensor,
-    a_stride: tl.tensor,
-    b_stride: tl.tensor,
     slot_stride: tl.tensor,
     head_stride: tl.tensor,
     query_scale: tl.tensor,
@@ -161,27 +175,26 @@ def _rule_kernel(
     end = tl.load(query_starts + sequence + 1)
     slot = tl.load(table + tl.load(rows + sequence).to(tl.int64) * table_stride).to(tl.int64)
     dims = tl.arange(0, KEY_PADDED)[:, None]
-    columns = tl.program_id(0) * COLUMNS + tl.arange(0, COLUMNS)[None, :]
+    columns = tl.program_id(0) * COLUMNS + tl.arange(0, COLUMNS)
     is_dim, is_column = dims < KEY_DIM, columns < VALUE_DIM
     cells = states + slot * slot_stride + key_head.to(tl.int64) * head_stride
-    cells += (head % GROUP * KEY_DIM + dims) * VALUE_DIM + columns
-    state = tl.where(tl.load(positions + start) > 0, tl.load(cells, is_dim & is_column, 0.0), 0.0)
-    rate, bias = -tl.exp(tl.load(a_log + head)), tl.load(dt_bias + head)
+    cells += (head % GROUP * KEY_DIM + dims) * VALUE_DIM + columns[None, :]
+    inside = is_dim & is_column[None, :]
+    state = tl.where(tl.load(positions + start) > 0, tl.load(cells, inside, 0.0), 0.0)
     for step in tl.range(start, end, num_stages=3):
         token = tl.cast(step, tl.int64)
         row = mixed + token * (KEY_HEADS * (2 * KEY_DIM + GROUP * VALUE_DIM))
         query = tl.load(row + key_head * KEY_DIM + dims, is_dim, 0.0)
         key = tl.load(row + (KEY_HEADS + key_head) * KEY_DIM + dims, is_dim, 0.0)
         value = tl.load(row + 2 * KEY_HEADS * KEY_DIM + head * VALUE_DIM + columns, is_column, 0.0)
-        beta = tl.sigmoid(tl.load(b + token * b_stride + head).to(tl.float32))
-        state *= tl.exp(
-            rate * _softplus(tl.load(a + token * a_stride + head).to(tl.float32) + bias)
-        )
-        state += key * (beta * (value - tl.sum(state * key, 0)[None, :]))
-        result = tl.sum(state * query, 0)[None, :] * query_scale
+        pair = gates + (token * (KEY_HEADS * GROUP) + head) * 2
+        state *= tl.load(pair)
+        beta = tl.load(pair + 1)
+        state += key * (beta * (value - tl.sum(state * key, 0)))[None, :]
+        result = tl.sum(state * query, 0) * query_scale
         targets = out + (token * (KEY_HEADS * GROUP) + head) * VALUE_DIM + columns
         tl.store(targets, result.to(out.dtype.element_ty), is_column)
-    tl.store(cells, state, is_dim & is_column)
+    tl.store(cells, state, inside)
 
 
 def gated_delta(
@@ -209,8 +222,23 @@ def gated_delta(
         "KEPT": kept,
     }
     mixed = qkv.new_empty(qkv.shape, dtype=torch.float32)
+    gates = mixed.new_empty((tokens, op.value_heads, 2))
     _convolve_kernel[(tokens, op.key_heads)](
-        *inputs, batch.token_rows, op.conv, mixed, **shape, num_warps=2
+        *inputs,
+        batch.token_rows,
+        op.conv,
+        a,
+        b,
+        a.stride(0),
+        b.stride(0),
+        op.a_log,
+        op.dt_bias,
+        mixed,
+        gates,
+        **shape,
+        GROUP=group,
+        GROUP_PADDED=power_of_two(group),
+        num_warps=2,
     )
     _remember_kernel[(sequences, op.key_heads)](
         *inputs, batch.query_starts, batch.rows, **shape, KEPT_PADDED=power_of_two(kept)
@@ -218,19 +246,14 @@ def gated_delta(
     out = qkv.new_empty((tokens, op.value_heads * op.value_dim))
     _rule_kernel[(ceil_div(op.value_dim, _STATE_COLUMNS), op.value_heads, sequences)](
         mixed,
+        gates,
         states,
         out,
-        a,
-        b,
-        op.a_log,
-        op.dt_bias,
         batch.positions,
         batch.query_starts,
         batch.rows,
         table,
         table.stride(0),
-        a.stride(0),
-        b.stride(0),
         states.stride(0),
         states.stride(1),
         op.key_dim**-0.5,

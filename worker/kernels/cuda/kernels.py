@@ -4,6 +4,8 @@ Nothing that a step calls may wait for the device or copy from the host, inherit
 either would fail while a graph is recorded.
 """
 
+from collections.abc import Callable
+
 import torch
 from torch import Tensor
 
@@ -32,12 +34,12 @@ class CudaKernels(TorchKernels):
     """See `Kernels` for what each method does."""
 
     def __init__(
-        self, device: torch.device, dtype: torch.dtype, card: Card, record: Recorder
+        self, device: torch.device, dtype: torch.dtype, card: Card, recorder: Callable[[], Recorder]
     ) -> None:
         super().__init__(device, dtype)
         self.description = "Triton kernels, with CUDA graphs for decode"
         self._card = card
-        self._record = record
+        self._recorder = recorder  # a memory pool cannot be used again once its graphs are gone
 
     def gated_linear(self, x: Tensor, weight: Packed, activation: Activation) -> Tensor:
         return rowwise.gate(self.linear(x, weight), activation)
@@ -78,4 +80,4 @@ class CudaKernels(TorchKernels):
         return delta.gated_delta(qkv, a, b, op, store, batch)
 
     def accelerate(self, forward: Forward, tables: tuple[Tensor, ...], max_seqs: int) -> Forward:
-        return ReplayedForward(forward, tables, max_seqs, self._record)
+        return ReplayedForward(forward, tables, max_seqs, self._recorder())

@@ -146,7 +146,7 @@ def main():
 
     JITFunction.run = compile_only
     dtype = getattr(torch, options.dtype)
-    kernels = CudaKernels(torch.device("meta"), dtype, CARDS[options.capability], rerun)
+    kernels = CudaKernels(torch.device("meta"), dtype, CARDS[options.capability], lambda: rerun)
     for name, layer in (LAYERS | MORE_LAYERS if options.all else LAYERS).items():
         if options.only not in name:
             continue

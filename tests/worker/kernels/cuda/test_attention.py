@@ -11,7 +11,7 @@ from worker.kernels.interface import AttentionOp, LatentOp
 from worker.kernels.reference.attention import PagedStore
 
 # (tokens cached, new tokens): decodes at and around block edges, then chunks cold and resumed.
-MIXED = [(0, 1), (63, 1), (64, 1), (200, 1), (0, 35), (130, 2), (90, 45)]
+MIXED = [(0, 1), (63, 1), (64, 1), (200, 1), (0, 19), (130, 2), (90, 45)]
 LAYER = 1
 
 
@@ -76,7 +76,7 @@ def test_attention(kernels, reference, heads, kv_heads, dim, rotary, block, wind
         pytest.param(20, 1, 16, [(140, 1), (3, 2)], id="a group wider than a tile"),
         pytest.param(2, 1, 256, [(70, 1), (40, 9)], id="wide heads"),
         pytest.param(2, 1, 16, [(500, 1)], id="one long decode"),
-        pytest.param(2, 1, 16, [(0, 64), (0, 64), (64, 128)], id="chunks that fill their tiles"),
+        pytest.param(2, 1, 16, [(0, 64), (64, 64)], id="chunks that fill their tiles"),
     ],
 )
 def test_batch_and_head_shapes(kernels, reference, heads, kv_heads, dim, spans):

@@ -12,7 +12,7 @@ def random(*shape):
 
 
 @pytest.mark.parametrize(
-    ("key_heads", "group", "key_dim", "value_dim", "width"), [(2, 2, 12, 8, 4), (1, 1, 16, 24, 2)]
+    ("key_heads", "group", "key_dim", "value_dim", "width"), [(2, 2, 12, 8, 4), (1, 3, 16, 20, 2)]
 )
 def test_gated_delta(kernels, reference, key_heads, group, key_dim, value_dim, width):
     heads, per_head = key_heads * group, 2 * key_dim + group * value_dim

@@ -33,6 +33,7 @@ def test_route(kernels, reference, experts, op):
     assert_close(dense(*kernels.route(logits, op)), dense(*reference.route(logits, op)))
 
 
+@pytest.mark.filterwarnings("ignore:All-NaN slice")
 @pytest.mark.parametrize(("experts", "op"), ROUTES)
 def test_ties_and_nans_still_choose_distinct_experts(kernels, experts, op):
     logits = torch.tensor([[0.0], [torch.nan], [torch.inf], [-torch.inf]]).repeat(1, experts)

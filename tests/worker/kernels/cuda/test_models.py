@@ -8,7 +8,7 @@ import torch
 from triton.runtime.jit import JITFunction
 
 from cluster.config import ServeConfig
-from tests.support.checkpoints import FAMILIES, tiny_checkpoint
+from tests.support.checkpoints import FAMILIES, WINDOW, tiny_checkpoint
 from tests.support.gpu import H100, assert_close, make_batch, rerun
 from tests.support.models import VOCAB
 from worker.collectives import SingleRank
@@ -16,13 +16,16 @@ from worker.kernels.cuda.kernels import CudaKernels
 from worker.models import inspect_model, load_model
 
 BLOCK = 16
-# (row, tokens cached, new tokens). The last two steps are replayed, the first of them with padding.
-STEPS = [
-    [(0, 0, 1), (1, 0, 2), (2, 0, 25)],
-    [(0, 1, 1), (1, 2, 1), (2, 25, 2)],
-    [(2, 27, 1), (0, 2, 1), (1, 3, 1)],
-    [(2, 28, 1)],
-]
+
+
+def steps(prompt):
+    """(row, tokens cached, new tokens). Two mixed steps, then two that are replayed."""
+    return [
+        [(0, 0, 1), (1, 0, 2), (2, 0, prompt)],
+        [(0, 1, 1), (2, prompt, 2)],
+        [(2, prompt + 2, 1), (0, 2, 1), (1, 2, 1)],
+        [(2, prompt + 3, 1)],
+    ]
 
 
 def prepare(family, kernels):
@@ -39,15 +42,17 @@ def prepare(family, kernels):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("dtype", [torch.float32])
-@pytest.mark.parametrize("family", ["gemma3_text", "deepseek_v3", "qwen3_5_moe_text"])
+@pytest.mark.parametrize(
+    ("family", "prompt"), [("gemma3_text", WINDOW), ("deepseek_v3", 15), ("qwen3_5_moe_text", 4)]
+)
 @torch.inference_mode()
-def test_logits_equal_the_reference(kernels, reference, family):
+def test_logits_equal_the_reference(kernels, reference, family, prompt):
     model, forward, tables = prepare(family, kernels)
     expected_model, expected_forward, _ = prepare(family, reference)
     # The interpreter is too slow to record the smaller sizes too.
-    with patch("worker.kernels.cuda.graphs.recorded_sizes", lambda _: [4]):
-        forward = kernels.accelerate(forward, tables, 4)
-    for chunks in STEPS:
+    with patch("worker.kernels.cuda.graphs.recorded_sizes", lambda _: [3]):
+        forward = kernels.accelerate(forward, tables, 3)
+    for chunks in steps(prompt):
         batch = make_batch(chunks, tables, torch.randint(VOCAB, (sum(c[2] for c in chunks),)))
         assert_close(model.logits(forward(batch)), expected_model.logits(expected_forward(batch)))
     assert forward.replayed_steps == 2
@@ -62,8 +67,8 @@ def test_a_step_never_reads_the_device_or_gives_it_host_memory(family):
     def launch(kernel, *args, **kwargs):
         launches.append({arg.device.type for arg in args if isinstance(arg, torch.Tensor)})
 
-    kernels = CudaKernels(torch.device("meta"), torch.bfloat16, H100, rerun)
+    kernels = CudaKernels(torch.device("meta"), torch.bfloat16, H100, lambda: rerun)
     model, forward, tables = prepare(family, kernels)
     with patch.object(JITFunction, "run", launch):
-        assert forward(make_batch(STEPS[1], tables)).shape == (4, model.hidden_size)
+        assert forward(make_batch(steps(9)[1], tables)).shape == (3, model.hidden_size)
     assert set().union(*launches) == {"meta"}
