@@ -10,7 +10,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from cluster.errors import RequestError
-from router.text.conversation import Conversation, JsonObject, Message, Tool, ToolCall
+from router.text.conversation import Conversation, JsonObject, Message, Tool, ToolCall, merge_turns
 from router.text.reasoning import detect_thinking
 from router.text.template import Template, TemplateRefusal, template_sources
 from router.text.tools import detect_format
@@ -67,9 +67,10 @@ class ChatFormat:
     def render(self, conversation: Conversation) -> str:
         tools = conversation.tools
         messages = [self._with_template_ids(message) for message in conversation.messages]
-        if self._call_style is None:
-            messages = self._calls_as_text(messages)
-        if tools and not self._lists_tools and conversation.tool_choice.mode != "none":
+        may_call = bool(tools) and conversation.tool_choice.mode != "none"
+        if self._call_style is None and any(m.calls or m.role == "tool" for m in messages):
+            messages = self._calls_as_text(messages, may_call)
+        if may_call and not self._lists_tools:
             messages[0] = self._with_tool_list(messages[0], tools)
         continuing = conversation.continue_final_message
         if continuing:
@@ -99,25 +100,25 @@ class ChatFormat:
         calls = [replace(call, id=rename(call.id)) for call in message.calls]
         return replace(message, calls=calls, call_id=message.call_id and rename(message.call_id))
 
-    def _calls_as_text(self, messages: list[Message]) -> list[Message]:
-        """Calls become the assistant's text, and a run of results becomes one user's turn."""
-        turns: list[tuple[Message, list[str]]] = []
-        after_result = False
+    def _calls_as_text(self, messages: list[Message], may_call: bool) -> list[Message]:
+        """Calls become the assistant's text, and their results the user's.
+
+        Where no call may follow, only the results are shown: a model would copy the calls.
+        """
+        calls: dict[str | None, ToolCall] = {}
+        turns: list[Message] = []
         for message in messages:
+            calls.update((call.id, call) for call in message.calls)
             if message.role == "tool":
-                if not after_result:
-                    turns.append((Message("user"), []))
-                turns[-1][1].append(f"The function returned: {message.content}")
-            elif message.role == "user" and after_result:
-                turns[-1][1].append(message.content)
-            else:
-                written = map(self.tool_format.write, message.calls)
-                turns.append((message, [message.content, *written]))
-            after_result = message.role == "tool"
-        return [
-            replace(message, content="\n".join(filter(None, lines)), calls=[])
-            for message, lines in turns
-        ]
+                call = calls.get(message.call_id)
+                source = f"{call.name} for {call.arguments}" if call else "the function"
+                turns.append(Message("user", f"Use this result of {source}:\n{message.content}"))
+            elif message.content or may_call or not message.calls:
+                written = map(self.tool_format.write, message.calls if may_call else ())
+                text = "\n".join(filter(None, (message.content, *written)))
+                turns.append(replace(message, content=text, calls=[]))
+        # Some templates insist that the roles alternate.
+        return merge_turns(turns or [Message("assistant")], ("user",))
 
     def _with_tool_list(self, first: Message, tools: tuple[Tool, ...]) -> Message:
         listed = (json.dumps(_tool_as_json(tool)["function"], ensure_ascii=False) for tool in tools)

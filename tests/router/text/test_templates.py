@@ -128,7 +128,11 @@ def test_a_template_that_knows_no_tools_is_told_of_them_and_of_earlier_calls(fol
     system, _, assistant, results, _ = prompt.split("<|end|>")
     assert system.startswith("<s>system: Be brief.") and '{"name": "f", "parameters"' in system
     assert assistant == 'assistant: Well.\n{"name": "f", "arguments": {"x":"é"}}'
-    assert results == "user: " + "The function returned: 7\n" * 2 + USER["content"]
+    assert results == "user: " + 'Use this result of f for {"x":"é"}:\n7\n' * 2 + USER["content"]
+    only_call = {"role": "assistant", "tool_calls": [CALL]}
+    prompt = render(folder, [USER, only_call, HISTORY[3]], tools=TOOLS, tool_choice="none")
+    result = 'Use this result of f for {"x":"é"}:\n7'
+    assert prompt == f"<s>user: {USER['content']}\n{result}<|end|>assistant: "
 
 
 def test_a_template_that_wants_no_content_beside_calls_gets_none(folder):
