@@ -2,7 +2,7 @@
 
 import secrets
 from enum import IntEnum, StrEnum
-from functools import total_ordering
+from typing import Self
 
 from msgspec import Struct
 
@@ -26,8 +26,20 @@ class Tier(IntEnum):
     DISK = 2
 
 
-@total_ordering
-class CacheRankIdentity(Struct, frozen=True):
+class _Ordered(Struct, frozen=True):
+    """A struct's own ordering cannot compare None with a number."""
+
+    def _key(self) -> tuple[int, ...]:
+        raise NotImplementedError
+
+    def __lt__(self, other: Self) -> bool:
+        return self._key() < other._key() if type(other) is type(self) else NotImplemented
+
+    def __le__(self, other: Self) -> bool:
+        return self._key() <= other._key() if type(other) is type(self) else NotImplemented
+
+
+class CacheRankIdentity(_Ordered, frozen=True):
     """The rank whose shard a block is. Rank 0 of 1 and rank 0 of 2 hold different bytes."""
 
     pipeline_rank: int | None = None
@@ -35,7 +47,7 @@ class CacheRankIdentity(Struct, frozen=True):
     expert_parallel_rank: int | None = None
     tensor_parallel_size: int | None = None
 
-    def sort_key(self) -> tuple[int, ...]:
+    def _key(self) -> tuple[int, ...]:
         fields = (
             self.pipeline_rank,
             self.tensor_parallel_rank,
@@ -44,14 +56,8 @@ class CacheRankIdentity(Struct, frozen=True):
         )
         return tuple(-1 if field is None else field for field in fields)
 
-    def __lt__(self, other: object) -> bool:
-        if not isinstance(other, CacheRankIdentity):
-            return NotImplemented
-        return self.sort_key() < other.sort_key()
 
-
-@total_ordering
-class CacheBlockId(Struct, frozen=True):
+class CacheBlockId(_Ordered, frozen=True):
     """The stable identity of one sealed block: one layer's positions [start, end) on one rank.
 
     `rank` is None for a block that is the same on every rank. Ids round-trip through
@@ -71,15 +77,10 @@ class CacheBlockId(Struct, frozen=True):
         if not 0 <= self.start < self.end:
             raise ValueError(f"a block needs 0 <= start < end, not [{self.start}, {self.end})")
 
-    def sort_key(self) -> tuple[int, ...]:
+    def _key(self) -> tuple[int, ...]:
         representation = _REPRESENTATION_ORDER[self.representation]
-        rank = () if self.rank is None else self.rank.sort_key()
+        rank = () if self.rank is None else self.rank._key()
         return (self.session_id, self.global_layer, representation, self.start, self.end, *rank)
-
-    def __lt__(self, other: object) -> bool:
-        if not isinstance(other, CacheBlockId):
-            return NotImplemented
-        return self.sort_key() < other.sort_key()
 
 
 def new_session_id() -> int:

@@ -95,9 +95,11 @@ class Admission:
         for other in prefilling:
             assert other.table is not None
             shared = shared_prefix(seq.hashes, other.hashes)
-            twin = shared == seq.known == other.known and match.matched_len < shared
-            useful = shared in other.checkpoints or not self._recurrent
-            if (twin or shared >= enough) and shared > other.table.sealed and useful:
+            if shared <= max(match.matched_len, other.table.sealed):
+                continue
+            twins = shared == seq.known == other.known
+            long = shared >= min(enough, (other.cached_tokens or 0) + WORTH_WAITING)
+            if (twins or long) and (shared in other.checkpoints or not self._recurrent):
                 seq.expected = shared
                 return True
         return False

@@ -1,7 +1,7 @@
 """Turns a step's inputs into the tensors that the kernels take, with one copy to the device."""
 
 from collections.abc import Sequence
-from itertools import accumulate
+from itertools import accumulate, chain
 
 import numpy as np
 import torch
@@ -69,12 +69,6 @@ class BatchBuilder:
             max_context_len=max(contexts),
         )
 
-    def _tensors(self, columns: list[list[int]]) -> list[torch.Tensor]:
-        joined: list[int] = []
-        bounds = []
-        for column in columns:
-            bounds.append((len(joined), len(joined) + len(column)))
-            # Each starts on 16 bytes, or Triton would compile its kernels anew for each alignment.
-            joined += column + [0] * (-len(column) % 4)
-        tensor = torch.from_numpy(np.array(joined, dtype=np.int32)).to(self._device)
-        return [tensor[start:end] for start, end in bounds]
+    def _tensors(self, columns: list[list[int]]) -> tuple[torch.Tensor, ...]:
+        joined = np.fromiter(chain(*columns), dtype=np.int32)
+        return torch.from_numpy(joined).to(self._device).split([*map(len, columns)])

@@ -1,6 +1,5 @@
 """How the ranks of a group exchange tensors: NCCL on GPUs, gloo on CPUs."""
 
-import socket
 from datetime import timedelta
 from typing import Any, Protocol
 
@@ -45,6 +44,7 @@ class TorchCollectives:
         self, store: Any, rank: int, size: int, device: torch.device, host: str, timeout: float
     ) -> None:
         self.rank, self.size = rank, size
+        self._device = device
         self._group: Any
         if device.type == "cuda":
             nccl = dist.ProcessGroupNCCL.Options()
@@ -71,21 +71,6 @@ class TorchCollectives:
         self._group.broadcast([tensor]).wait()
 
     def close(self) -> None:
-        self._group.shutdown()
-
-
-def open_store(host: str, timeout: float) -> dist.TCPStore:
-    """Rank 0's meeting point, on `host` alone; left to itself, it listens on every interface."""
-    listener = socket.create_server((host, 0))
-    return dist.TCPStore(
-        host,
-        listener.getsockname()[1],
-        is_master=True,
-        wait_for_workers=False,
-        timeout=timedelta(seconds=timeout),
-        master_listen_fd=listener.detach(),
-    )
-
-
-def join_store(host: str, port: int, timeout: float) -> dist.TCPStore:
-    return dist.TCPStore(host, port, is_master=False, timeout=timedelta(seconds=timeout))
+        # NCCL would wait for the CUDA graphs that hold its calls. It ends with the process.
+        if self._device.type != "cuda":
+            self._group.shutdown()

@@ -12,7 +12,6 @@ from concurrent.futures import Future
 from contextlib import ExitStack
 from functools import partial
 from pathlib import Path
-from typing import Any
 
 import msgspec
 import torch
@@ -24,12 +23,13 @@ from cluster.messages import GroupInfo, GroupState, Load, RankInfo
 from worker.assembly import Assembly, assemble
 from worker.cache.blocks import BlockCache
 from worker.cache.fetch import Job
-from worker.collectives import TorchCollectives, join_store, open_store
+from worker.collectives import TorchCollectives
 from worker.control import Followers, Leader, RankLost
 from worker.engine import Engine
 from worker.handover import Handover
 from worker.placement import Peers, RankPlacement
 from worker.plan import Report, StepPlan
+from worker.rendezvous import Rendezvous
 from worker.runner import Runner
 from worker.sampling.batch import create_batch_sampler
 from worker.scheduler import Scheduler, StepResult
@@ -64,7 +64,7 @@ class Rank:
         self._device = (
             torch.device("cuda", 0) if placement.device == "cuda" else torch.device("cpu")
         )
-        self._store: Any = None
+        self._meeting: Rendezvous | None = None
         self._engine: Engine | None = None
         self._handover: Handover | None = None
         self._mover: Mover | None = None
@@ -76,21 +76,22 @@ class Rank:
         self._resources = ExitStack()  # closed once the loop has ended
 
     def rendezvous(self) -> int:
-        """Rank 0 opens the port at which the others will find it."""
+        """Rank 0 opens the meeting point. Every rank's `start` takes the key that this returns."""
         if self._placement.size == 1:
             return 0
-        self._store = open_store(self._placement.host, _MEETING_SECONDS)
-        return int(self._store.port)
+        self._meeting = Rendezvous.open(self._placement.host, _MEETING_SECONDS)
+        self._links.callback(self._meeting.close)
+        return self._meeting.key
 
-    def start(self, host: str, port: int) -> GroupInfo | None:
+    def start(self, host: str, key: int) -> GroupInfo | None:
         """All ranks at once: load, and begin to serve. Rank 0 describes the group."""
         placement, base = self._placement, None
         self._enter_device()
         folder = self._open_disk()
         if placement.size > 1:
-            self._store = self._store or join_store(host, port, _MEETING_SECONDS)
+            self._meeting = self._meeting or Rendezvous.join(host, key, _MEETING_SECONDS)
             base = TorchCollectives(
-                self._store,
+                self._meeting.store,
                 placement.rank,
                 placement.size,
                 self._device,
@@ -144,11 +145,14 @@ class Rank:
         followers = Followers(placement.host, secret)
         self._links.callback(followers.close)
         ranks = [self._describe(parts)]
-        if placement.size > 1:
-            self._store.set("control", f"{followers.port} {secret}")
+        if self._meeting is not None:
+            store = self._meeting.store
+            store.set("control", f"{followers.port} {secret}")
             for rank in range(1, placement.size):
-                ranks.append(msgspec.json.decode(self._store.get(f"rank {rank}"), type=RankInfo))
+                ranks.append(msgspec.json.decode(store.get(f"rank {rank}"), type=RankInfo))
         followers.gather(placement.size, _MEETING_SECONDS)
+        if self._meeting is not None and self._device.type == "cpu":
+            self._meeting.close()  # so that a kill leaves no file; only NCCL goes on using it
 
         def run(plan: StepPlan) -> StepResult:
             followers.send(plan)
@@ -188,9 +192,10 @@ class Rank:
         )
 
     def _follow(self, parts: Assembly, folder: CacheFolder | None, host: str) -> None:
-        rank = self._placement.rank
-        self._store.set(f"rank {rank}", msgspec.json.encode(self._describe(parts)))
-        port, secret = self._store.get("control").decode().split()
+        assert self._meeting is not None
+        rank, store = self._placement.rank, self._meeting.store
+        store.set(f"rank {rank}", msgspec.json.encode(self._describe(parts)))
+        port, secret = store.get("control").decode().split()
         leader = Leader(host, int(port), secret, rank, _MEETING_SECONDS)
         self._links.callback(leader.close)
         runner = self._runner(parts, folder, leader.report)
@@ -206,6 +211,8 @@ class Rank:
         self, parts: Assembly, folder: CacheFolder | None, report: Callable[[Report], None]
     ) -> Runner:
         model, shard = parts.model, Shard(parts.layout, self._placement.rank, parts.stores.shapes)
+        if parts.host_slots[0] and self._device.type == "cuda":
+            self._progress("pinning the host cache")
         host = HostTier(shard, parts.host_slots, pinned=self._device.type == "cuda")
         disk = DiskTier(folder, shard, report) if folder else None
         self._mover = Mover(parts.stores, shard, host, disk, self._peers, report, self._fail)

@@ -68,29 +68,33 @@ class Runner:
         if samplers:
             self._sampling.prepare(samplers)
         last_hidden: list[Tensor] = []
-        if computed := [step for step in inputs if step.input_ids]:
-            hidden = self._forward(self._builder.batch(computed))
-            rows, kept_rows, kept_slots = [], [], []
-            ends = accumulate(len(step.input_ids) for step in computed)
-            for step, end in zip(computed, ends, strict=True):
-                if step.logits_policy is not None:
-                    rows.append(end - 1)
-                if step.metadata.keep_hidden:
-                    kept_rows.append(end - 1)
-                    kept_slots.append(step.metadata.keep_hidden)
-                if step.metadata.score_targets:
-                    own = hidden[end - len(step.input_ids) : end]
-                    result.scores[step.metadata.seq_id] = self._score(own, step)
-            if kept_rows:
-                self._stores.hidden.rows[kept_slots] = hidden[kept_rows]
-            if rows:
-                last_hidden.append(hidden if len(rows) == len(hidden) else hidden[rows])
         if pending := [step.metadata.use_hidden for step in drawing if not step.input_ids]:
-            last_hidden.append(self._stores.hidden.rows[pending])
+            last_hidden.append(self._stores.hidden.rows[self._stores.index(pending)])
+        if computed := [step for step in inputs if step.input_ids]:
+            last_hidden.insert(0, self._decode(computed, result))
         if samplers:
             joined = last_hidden[0] if len(last_hidden) == 1 else torch.cat(last_hidden)
             result.drawn = self._sampling.draw(self._model.logits(joined), samplers)
+        elif self._stores.device.type == "cuda":
+            # Nothing else waits for this step, and it would seem to take only its launches' time.
+            torch.cuda.current_stream().synchronize()
         return result
+
+    def _decode(self, inputs: Sequence[DecodeInput], result: StepResult) -> Tensor:
+        """The pass through the decoder. Returns the last hidden state of each input that draws."""
+        ends = list(zip(inputs, accumulate(len(step.input_ids) for step in inputs), strict=True))
+        rows = [end - 1 for step, end in ends if step.logits_policy is not None]
+        kept = {
+            step.metadata.keep_hidden: end - 1 for step, end in ends if step.metadata.keep_hidden
+        }
+        hidden, index = self._forward(self._builder.batch(inputs)), self._stores.index
+        if kept:
+            self._stores.hidden.rows[index([*kept])] = hidden[index([*kept.values()])]
+        for step, end in ends:
+            if step.metadata.score_targets:
+                own = hidden[end - len(step.input_ids) : end]
+                result.scores[step.metadata.seq_id] = self._score(own, step)
+        return hidden if len(rows) == len(hidden) else hidden[index(rows)]
 
     def _score(self, hidden: Tensor, step: DecodeInput) -> list[TokenScore]:
         metadata, rows = step.metadata, max(1, SCORE_LOGITS // self._model.vocab_size)

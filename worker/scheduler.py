@@ -6,7 +6,7 @@ run out the latest sequence is preempted: what it computed stays cached, and it 
 
 import math
 from bisect import insort
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from copy import copy
 from dataclasses import dataclass, field
 from itertools import count
@@ -106,7 +106,7 @@ class Scheduler:
         assert not self._step
         preemptions = self.cache.counters.preemptions
         budget = self._schedule_running(self.limits.step_tokens)
-        if preemptions == self.cache.counters.preemptions:
+        if preemptions == self.cache.counters.preemptions or not self._step:
             self._schedule_waiting(budget)
         work = self.cache.take_work()
         if not (self._step or work or self._added or self._removed):
@@ -185,9 +185,9 @@ class Scheduler:
             if not seq.sampler.ready:
                 continue
             verdict = self.admission.try_start(seq, self._rows[-1], prefilling, self.waiting)
+            if verdict is Verdict.NO_ROOM and self._unpin_waiting():
+                verdict = self.admission.try_start(seq, self._rows[-1], prefilling, self.waiting)
             if verdict is Verdict.NO_ROOM:
-                # Or the sequences behind this one could hold its room for ever.
-                self._unpin(self.waiting)
                 return
             if verdict is Verdict.STARTED:
                 self._rows.pop()
@@ -201,10 +201,12 @@ class Scheduler:
                 if not (budget and self._rows):
                     return
 
-    def _unpin(self, seqs: Iterable[BatchSeq]) -> None:
-        for seq in seqs:
-            if seq.pinned:
-                self.admission.unpin(seq)
+    def _unpin_waiting(self) -> bool:
+        """Or sequences further back in the queue could hold the first one's room for ever."""
+        holders = [seq for seq in self.waiting if seq.pinned]
+        for seq in holders:
+            self.admission.unpin(seq)
+        return bool(holders)
 
     def _reserve(self, seq: BatchSeq, budget: int) -> DecodeInput | None:
         """Put the sequence's next tokens in this step, if there are blocks for them."""

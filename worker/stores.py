@@ -70,10 +70,10 @@ class DeviceStores:
         self.slot_bytes = [sum(part.nbytes for part in parts) for parts in self.shapes]
 
     def read(self, lane: int, slots: Sequence[int]) -> list[Tensor]:
-        return self.lanes[lane].read(self._index(slots))
+        return self.lanes[lane].read(self.index(slots))
 
     def write(self, lane: int, slots: Sequence[int], parts: Sequence[Tensor]) -> None:
-        self.lanes[lane].write(self._index(slots), [part.to(self.device) for part in parts])
+        self.lanes[lane].write(self.index(slots), [part.to(self.device) for part in parts])
 
     def copy(self, copies: Sequence[Copy]) -> None:
         """As if one after another, in as few calls as that allows."""
@@ -85,7 +85,7 @@ class DeviceStores:
             batch[copy.target] = copy.source
         for lane, runs in batches.items():
             for run in runs:
-                self.lanes[lane].copy(self._index([*run.values()]), self._index([*run]))
+                self.lanes[lane].copy(self.index([*run.values()]), self.index([*run]))
 
     def spread(self, blocks: Sequence[tuple[int, int]]) -> None:
         """Give every rank the bytes that rank 0 has in these lanes and slots. Collective."""
@@ -105,5 +105,6 @@ class DeviceStores:
         step = max(1, most_bytes // self.slot_bytes[lane])
         return [slice(first, first + step) for first in range(0, count, step)]
 
-    def _index(self, slots: Sequence[int]) -> Tensor:
-        return torch.tensor(slots, dtype=torch.int64, device=self.device)
+    def index(self, slots: Sequence[int]) -> Tensor:
+        """Unlike indexing with a list, this does not wait for what a GPU has still to run."""
+        return torch.tensor(slots, dtype=torch.int64).to(self.device, non_blocking=True)

@@ -99,16 +99,26 @@ class Matcher:
         """The last span and the length of the longest match, supposing the lanes `also` held."""
         block = self._layout.block_size
         whole = chain.resumable(limit // block, also)
-        start = whole * block
-        tokens = hashes.between(start, min(start + block, limit))
+        deepest = next((n for n in range(limit // block, whole, -1) if chain.spans[n - 1]), whole)
+        # A window may clear a missing block only part of the way into the deepest one.
+        for before in dict.fromkeys((deepest, whole)):
+            span, end = self._partial(hashes, before, limit)
+            if span is not None and chain.resumes(span, end, also):
+                return span, end
+        return chain.spans[whole - 1] if whole else None, whole * block
+
+    def _partial(self, hashes: PrefixHashes, before: int, limit: int) -> tuple[Span | None, int]:
+        """The span that goes furthest into the block after `before` whole ones, and where to."""
+        start = before * self._layout.block_size
+        tokens = hashes.between(start, min(start + self._layout.block_size, limit))
         candidates = [
             (shared, bool(span.device[0]), span)
-            for shared, span in self._spans.closest(hashes.parent_of(whole), tokens)
+            for shared, span in self._spans.closest(hashes.parent_of(before), tokens)
             if span.held & self._paged == self._paged
-            and (span.device[0] or shared >= min(_WORTH_FETCHING, limit - start))
+            and (span.device[0] or shared >= min(_WORTH_FETCHING, limit - start, span.end - start))
         ]
         if not candidates:
-            return chain.spans[whole - 1] if whole else None, start
+            return None, start
         shared, _, span = max(candidates, key=lambda candidate: candidate[:2])
         return span, start + shared
 
@@ -129,9 +139,9 @@ class _Chain:
         held = [mask | also for mask in self._held[:count]] if also else self._held
         return self._layout.resumable(self._ends(count), held)
 
-    def resumes(self, last: Span, end: int) -> bool:
+    def resumes(self, last: Span, end: int, also: int = 0) -> bool:
         before = last.start // self._layout.block_size
-        ends, held = [*self._ends(before), end], [*self._held[:before], last.held]
+        ends, held = [*self._ends(before), end], [*self._held[:before], last.held | also]
         return self._layout.resumable(ends, held) == len(ends)
 
     def ranges(self, last: Span, end: int) -> tuple[CachedRange, ...]:

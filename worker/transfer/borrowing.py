@@ -7,6 +7,7 @@ only if the loan still stands at the end. Any failure just means computing them 
 import logging
 import threading
 import time
+from collections import Counter
 from collections.abc import Sequence
 from concurrent.futures import Future
 from typing import Any, TypeVar, cast
@@ -19,6 +20,7 @@ from worker.cache.blocks import Block
 from worker.cache.eviction import worth
 from worker.cache.fetch import Job
 from worker.engine import Engine, EngineStopped
+from worker.meter import Source
 from worker.placement import Peers
 from worker.plan import Lender
 from worker.sequence import BatchSeq
@@ -70,18 +72,16 @@ class Borrowing:
         for span, lane in ours:
             self._cache.lease(span, lane)
 
-        def conclude(job: Job | None) -> None:
-            if job is not None:
-                seq.fetched.append(job.tokens)
+        def conclude() -> None:
             self._cache.release_all(ours)
             pulls.remove(hashes)
 
         def pull() -> None:
             try:
-                job = self._borrow(peer, borrow)
+                self._borrow(peer, borrow, seq.fetched)
             except EngineStopped:
                 return
-            self._engine.post(lambda: conclude(job))
+            self._engine.post(conclude)
 
         threading.Thread(target=pull, name="kvmesh-pull", daemon=True).start()
 
@@ -92,14 +92,13 @@ class Borrowing:
         deadline = time.monotonic() + seconds
         chosen = self._engine.call(lambda: self._choose(offers, displace))[:most]
         step = max(1, min(_SPANS_A_LOAN, self._cache.device[0].total // 4))
-        gained = 0
+        gained: list[Counter[Source]] = []
         for first in range(0, len(chosen), step):
             left = deadline - time.monotonic()
             borrow = Borrow(self._wanted, left, hashes=chosen[first : first + step])
-            if left <= 0 or (job := self._borrow(peer, borrow)) is None:
+            if left <= 0 or not self._borrow(peer, borrow, gained):
                 break
-            gained += job.tokens.total()
-        return gained
+        return sum(tokens.total() for tokens in gained)
 
     def _choose(self, offers: Sequence[Offer], displace: bool) -> list[bytes]:
         cache = self._cache
@@ -117,13 +116,13 @@ class Borrowing:
             chosen.append(offer.hash)
         return chosen
 
-    def _borrow(self, peer: str, borrow: Borrow) -> Job | None:
-        """None if the peer failed."""
+    def _borrow(self, peer: str, borrow: Borrow, gained: list[Counter[Source]]) -> bool:
+        """Adds the tokens that arrive to `gained`. False if the peer failed."""
         deadline, fetcher = time.monotonic() + borrow.seconds, self._scheduler.fetcher
         loan: Loan | None = self.ask(peer, borrow, Loan, borrow.seconds)
         if loan is None:
             self._engine.post(self._count_failure)
-            return None
+            return False
         fetched: Future[Job] = Future()
 
         def begin() -> None:
@@ -133,8 +132,13 @@ class Borrowing:
         self._engine.post(begin)
         job = self._engine.wait(fetched)
         stood = bool(self.ask(peer, GiveBack(loan.id), bool, max(1.0, deadline - time.monotonic())))
-        self._engine.call(lambda: fetcher.finish(job, stood))
-        return job if stood and not job.failed else None
+
+        def finish() -> None:
+            fetcher.finish(job, stood)
+            gained.append(job.tokens)
+
+        self._engine.call(finish)
+        return stood and not job.failed
 
     def _count_failure(self) -> None:
         self._cache.counters.failed_transfers += 1

@@ -2,6 +2,7 @@
 
 import logging
 from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
 
 import torch
 from torch import Tensor
@@ -43,7 +44,10 @@ class HostTier:
 
 def _pin(tensor: Tensor) -> bool:
     """In place, since torch's own pinned allocator rounds sizes up to a power of two."""
-    status = int(torch.cuda.cudart().cudaHostRegister(tensor.data_ptr(), tensor.nbytes, 0))
+    # A failure sticks to its thread, and would be raised by the next kernel launched there.
+    with ThreadPoolExecutor(1) as thread:
+        register = torch.cuda.cudart().cudaHostRegister
+        status = int(thread.submit(register, tensor.data_ptr(), tensor.nbytes, 0).result())
     if status:
         log.warning(
             "the host cache could not be pinned (CUDA error %d), and will be slower", status

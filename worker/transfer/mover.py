@@ -187,9 +187,9 @@ class Mover:
         ]
 
     def _promote(self, fetch: Fetch, mark: Mark) -> None:
-        for run in self._runs(fetch, from_host=True):
-            lane, slots = fetch.blocks[run[0]].lane, [fetch.blocks[index].slot for index in run]
-            with self._side.after(mark):
+        with self._side.after(mark):
+            for run in self._runs(fetch, from_host=True):
+                lane, slots = fetch.blocks[run[0]].lane, [fetch.blocks[n].slot for n in run]
                 parts = self._host.read(lane, slots, self._stores.device)
                 self._stores.write(lane, [fetch.targets[index] for index in run], parts)
         if runs := self._runs(fetch, from_host=False):

@@ -1,0 +1,237 @@
+"""Runs the real scheduler's plans on symbols in place of tensors, and checks every read and write.
+
+The symbol of a position is a hash of the tenant and all tokens up to it. So a step that reads the
+right symbols has the right keys, values and states, whatever path they took through the cache.
+"""
+
+import random
+from collections import defaultdict
+from dataclasses import dataclass
+
+from cluster.identity import CacheRepresentation, Tier
+from cluster.layout import HIDDEN_LANE, CacheLayout, Lane, LaneKind
+from cluster.messages import GroupState
+from cluster.request import Finish, TokenScore
+from tests.support.groups import Result
+from worker.cache.blocks import BlockCache
+from worker.plan import Demote, Report
+from worker.sampling.interface import Drawn, LogitsReturnPolicy
+from worker.scheduler import Limits, Scheduler, StepResult
+
+BLOCK = 16
+VOCABULARY = 50
+_KV = CacheRepresentation.KEY_VALUE
+FULL = Lane(LaneKind.PAGED, _KV, (0,), 2)
+WINDOWED = Lane(LaneKind.PAGED, _KV, (1,), 2, window=24)
+STATE = Lane(LaneKind.STATE, CacheRepresentation.RECURRENT_STATE, (2,), 2)
+MODELS = {
+    "dense": (FULL,),
+    "windowed": (WINDOWED,),
+    "mixed": (FULL, WINDOWED),
+    "recurrent": (FULL, STATE),
+}
+
+
+def symbols(salt, tokens):
+    chain = [hash(tuple((salt or "").encode()))]
+    for token in tokens:
+        chain.append(hash((chain[-1], token)))
+    return chain[1:]
+
+
+def expected_output(request, choice):
+    symbol, tokens = symbols(request.cache_salt, request.prompt)[-1], []
+    for _ in range(request.sampling.max_tokens):
+        tokens.append((symbol + choice) % VOCABULARY)
+        symbol = hash((symbol, tokens[-1]))
+    return tokens
+
+
+def expected_scores(request):
+    known = symbols(request.cache_salt, request.prompt)
+    return [_score(*pair) for pair in zip(known, request.prompt[1:], strict=False)]
+
+
+def _score(symbol, token):
+    return TokenScore(-float(hash((symbol, token)) % 1000))
+
+
+@dataclass
+class PlainSampler:
+    chain: tuple = ()
+    policy: LogitsReturnPolicy = LogitsReturnPolicy.ONE_CANDIDATE
+    ready: bool = True
+
+
+class SymbolicGroup:
+    """Background work ends after a random number of steps, and a disk read fails at `failures`."""
+
+    def __init__(
+        self, model="dense", blocks=64, host=0, disk=False, step=64, seqs=8, seed=0, failures=0.0
+    ):
+        lanes = (*MODELS[model], HIDDEN_LANE)
+        self.layout = CacheLayout("weights", BLOCK, lanes, 1)
+        self.now = 0.0
+        self.cache = BlockCache(
+            self.layout, [blocks] * len(lanes), [host] * len(lanes), 2 * disk, lambda: self.now
+        )
+        self.scheduler = Scheduler(
+            self.cache, Limits(blocks * BLOCK, seqs, step), lambda new: PlainSampler()
+        )
+        self.counters = self.cache.counters
+        self.results = defaultdict(Result)  # by sequence
+        self.plans = []
+        self._random = random.Random(seed)
+        self._failures = failures
+        self._memory = {Tier.DEVICE: {}, Tier.HOST: {}, Tier.DISK: {}}  # [lane, slot] -> symbols
+        self._tables = defaultdict(dict)
+        self._seqs, self._symbols = {}, {}
+        self._background = []
+
+    def submit(self, request):
+        seqs = self.scheduler.add(request, {choice: [] for choice in range(request.n)})
+        for seq in seqs:
+            self._seqs[seq.seq_id] = seq
+        return seqs
+
+    def cancel(self, seq):
+        self.scheduler.end(seq, Finish.CANCELLED)
+
+    def run(self, *requests):
+        """The first choice's result, for each request."""
+        seqs = [self.submit(request) for request in requests]
+        self.settle()
+        return [self.results[choices[0]] for choices in seqs]
+
+    def settle(self):
+        for _ in range(20_000):
+            if not self.step() and not self._background:
+                assert not self.scheduler.running and not self.scheduler.waiting, "stuck"
+                return
+        raise AssertionError("no end in sight")
+
+    def step(self):
+        self.now += 0.01
+        due = [action for action in self._background if self._random.random() < 0.4]
+        for action in due:
+            self._background.remove(action)
+            report = action()
+            self.cache.disk.hear(0, report)
+            self.scheduler.fetcher.hear(report)
+        if (plan := self.scheduler.schedule()) is None:
+            return False
+        self.plans.append(plan)
+        self.scheduler.record(self._run(plan), 0.01)
+        for seq, delta in self.scheduler.take_deltas():
+            result = self.results[seq]
+            result.tokens += delta.tokens
+            result.finish = delta.finish
+            if delta.cached_tokens is not None:
+                result.cached_tokens, result.prompt_scores = (
+                    delta.cached_tokens,
+                    delta.prompt_scores,
+                )
+        return True
+
+    def load(self):
+        return self.scheduler.load(GroupState.READY)
+
+    def audit_at_rest(self):
+        """Every slot is free or belongs to exactly one span, and nothing is leased."""
+        spans = list(self.cache.spans)
+        assert all(span.held and not any(span.leases) and not span.loading for span in spans)
+        for pools, tier in ((self.cache.device, "device"), (self.cache.host, "host")):
+            for lane, pool in enumerate(pools):
+                held = [slot for span in spans if (slot := getattr(span, tier)[lane])]
+                assert len(held) == len(pool.cached)
+                free = [pool.take() for _ in range(pool.free)]
+                assert sorted(held + free) == list(range(1, pool.total + 1))
+                for slot in free:
+                    pool.give_back(slot)
+        load = self.load()
+        assert (load.running, load.waiting, load.queued_tokens, load.blocks.leased) == (0, 0, 0, 0)
+
+    def _run(self, plan):
+        for new in plan.added:
+            self._symbols[new.seq_id] = symbols(
+                self._seqs[new.seq_id].request.cache_salt, new.prompt
+            )
+        self._move(plan.work)
+        for write in plan.table_writes:
+            self._tables[write.lane, write.row].update(enumerate(write.slots, write.column))
+        assert sum(len(step.input_ids) for step in plan.inputs) <= self.scheduler.limits.step_tokens
+        shared = {
+            (lane, slot) for span in self.cache.spans for lane, slot in enumerate(span.device)
+        }
+        result, written = StepResult(), set()
+        for step in plan.inputs:
+            slots = self._compute(step, result)
+            assert not slots & shared, "a sealed block was written"
+            assert not slots & written, "two sequences wrote one block"
+            written |= slots
+        return result
+
+    def _move(self, work):
+        device, host, disk = self._memory.values()
+        for op in work.exports:
+            if isinstance(op, Demote):
+                host[op.lane, op.host_slot] = dict(device[op.lane, op.device_slot])
+            else:
+                block = op.block
+                disk[block.lane, block.span.hash] = dict(
+                    self._memory[block.tier][block.lane, block.slot]
+                )
+                found = Report(saves=1, found=[(block.span, block.lane)])
+                self._background.append(lambda found=found: found)
+        for copy in work.copies:
+            device[copy.lane, copy.target] = dict(device[copy.lane, copy.source])
+        for fetch in work.fetches:
+            for block, target in zip(fetch.blocks, fetch.targets, strict=True):
+                device[block.lane, target] = {}
+            self._background.append(lambda fetch=fetch: self._fetch(fetch))
+
+    def _fetch(self, fetch):
+        report = Report(job=fetch.job)
+        for index, (block, target) in enumerate(zip(fetch.blocks, fetch.targets, strict=True)):
+            key = (block.lane, block.span.hash if block.tier is Tier.DISK else block.slot)
+            if block.tier is Tier.DISK and self._random.random() < self._failures:
+                report.failed.append(index)
+                report.lost.append((block.span.hash, block.lane))
+            else:
+                self._memory[Tier.DEVICE][block.lane, target] = dict(self._memory[block.tier][key])
+        return report
+
+    def _compute(self, step, result):
+        device, meta, start = self._memory[Tier.DEVICE], step.metadata, step.kv_cache.length
+        truth, end = self._symbols[meta.seq_id], start + len(step.input_ids)
+        assert step.position_ids == list(range(start, end))
+        assert step.input_ids == self._seqs[meta.seq_id].tokens(start, end)
+        written = set()
+        for lane, rule in enumerate(self.layout.lanes[:-1] if step.input_ids else ()):
+            if rule.kind is LaneKind.STATE:
+                slot = dict(step.recurrent_state.slots)[lane]
+                assert not start or device[lane, slot] == {"state": truth[start - 1]}
+                device[lane, slot] = {"state": truth[end - 1]}
+                written.add((lane, slot))
+                continue
+            table = self._tables[lane, step.kv_cache.row]
+            for position in range(start, end):
+                written.add(slot := (lane, table[position // BLOCK]))
+                device.setdefault(slot, {})[position % BLOCK] = truth[position]
+            for position in range(rule.first_needed(start), end):
+                assert device[lane, table[position // BLOCK]][position % BLOCK] == truth[position]
+        hidden = len(self.layout.lanes) - 1
+        if meta.keep_hidden:
+            written.add((hidden, meta.keep_hidden))
+            device[hidden, meta.keep_hidden] = {"hidden": truth[end - 1]}
+        if not step.input_ids:
+            assert device[hidden, meta.use_hidden] == {"hidden": truth[end - 1]}
+        if meta.score_targets:
+            pairs = zip(truth[start + meta.score_skip : end], meta.score_targets, strict=False)
+            result.scores[meta.seq_id] = [_score(*pair) for pair in pairs]
+        if step.logits_policy is not None:
+            assert self._seqs[meta.seq_id].logits_idx == len(result.drawn)
+            token = (truth[end - 1] + self._seqs[meta.seq_id].choice) % VOCABULARY
+            result.drawn.append(Drawn(token))
+            truth.append(hash((truth[-1], token)))
+        return written

@@ -1,0 +1,128 @@
+"""Random traffic through the real scheduler and block cache, with every read and write checked."""
+
+import random
+
+import pytest
+
+from cluster.hashing import PrefixHashes, root_hash
+from cluster.index import BlockIndex, Prompt
+from cluster.messages import Counters, Snapshot, Update
+from cluster.request import Finish
+from tests.support.groups import request
+from tests.support.symbolic import (
+    BLOCK,
+    MODELS,
+    SymbolicGroup,
+    expected_output,
+    expected_scores,
+)
+
+
+def random_request(rng, history, longest):
+    """Often a branch or a continuation of something earlier, and often cut at a block's edge."""
+    stem = rng.choice(history)
+    cut = rng.choice([len(stem), rng.randint(0, len(stem)), len(stem) // BLOCK * BLOCK])
+    fresh = rng.choice([0, 0, 1, BLOCK - 1, BLOCK, rng.randint(1, 5 * BLOCK)])
+    prompt = (stem[:cut] + [rng.randrange(3) for _ in range(fresh)])[: longest - 1] or [1]
+    made = request(
+        prompt,
+        min(rng.choice([0, 1, 2, rng.randint(1, 3 * BLOCK)]), longest - len(prompt)),
+        n=rng.choice([1, 1, 1, 3]),
+        cache_salt=rng.choice([None, None, None, "tenant"]),
+        priority=rng.choice([0, 0, -1, 4]),
+        prompt_logprobs=rng.choice([None] * 7 + [0]),
+    )
+    history += [prompt, prompt + expected_output(made, 0)]
+    return made
+
+
+def churn(model, seed, between_steps=lambda group: None):
+    rng = random.Random(seed)
+    blocks = rng.choice([4, 9, 20, 60])
+    group = SymbolicGroup(
+        model,
+        blocks=blocks,
+        host=rng.choice([0, 3, 40]),
+        disk=rng.random() < 0.5,
+        step=rng.choice([7, 32, 200]),
+        seqs=rng.choice([2, 7]),
+        seed=seed,
+        failures=0.1,
+    )
+    history, seqs = [[]], []
+    for _ in range(120):
+        for _ in range(rng.choice([0, 0, 0, 0, 0, 1, 3])):
+            seqs += group.submit(random_request(rng, history, min(blocks, 12) * BLOCK))
+        if seqs and rng.random() < 0.1:
+            group.cancel(rng.choice(seqs[-8:]))
+        if rng.random() < 0.01:
+            group.cache.clear(rng.choice([None, root_hash("weights", "tenant")]))
+        group.step()
+        between_steps(group)
+    group.settle()
+    return group, seqs, history
+
+
+@pytest.mark.parametrize("model", MODELS)
+def test_answers_are_right_and_nothing_leaks(model):
+    seen = Counters()
+    for seed in range(8):
+        group, seqs, _ = churn(model, seed)
+        group.audit_at_rest()
+        for seq in seqs:
+            result, expected = group.results[seq], expected_output(seq.request, seq.choice)
+            if seq.finish is Finish.CANCELLED:
+                assert result.tokens == expected[: len(result.tokens)]
+                continue
+            assert (result.tokens, result.finish) == (expected, Finish.LENGTH)
+            if seq.request.sampling.prompt_logprobs is not None and seq.choice == 0:
+                assert result.prompt_scores == expected_scores(seq.request)
+        for name in Counters.__struct_fields__:
+            setattr(seen, name, getattr(seen, name) + getattr(group.counters, name))
+    assert seen.preemptions and seen.pending_logit_hits and seen.evictions
+    assert seen.host_hit_tokens and seen.disk_hit_tokens and seen.failed_transfers
+
+
+@pytest.mark.parametrize("model", MODELS)
+@pytest.mark.parametrize("seed", range(2))
+def test_an_index_fed_by_an_unreliable_stream_ends_equal_to_the_group(model, seed):
+    rng, index, held_back = random.Random(seed), BlockIndex(), []
+
+    def snapshot(group):
+        spans = group.cache.spans
+        return Snapshot(spans.next_event, spans.records(), group.load())
+
+    def update(group):
+        first = group.cache.spans.next_event
+        return Update(first, group.cache.spans.take_events(), [], group.load(), 0)
+
+    def publish(group):
+        if not held_back:
+            index.add_group("g", group.layout)
+            held_back.append(update(group))
+            index.load("g", snapshot(group))
+        held_back.append(update(group))
+        # The newest is lost, delivered, or delivered after an older one, which may be a repeat.
+        for sent in rng.choice(
+            [[], held_back[-1:], held_back[-1:], rng.choices(held_back[-4:], k=2)]
+        ):
+            index.apply("g", sent)
+        if index.stale("g") and rng.random() < 0.3:
+            index.load("g", snapshot(group))
+
+    group, _, history = churn(model, seed, publish)
+    index.apply("g", update(group))
+    if index.stale("g"):
+        index.load("g", snapshot(group))
+
+    truth = BlockIndex()
+    truth.add_group("g", group.layout)
+    truth.load("g", snapshot(group))
+    assert set(index.capture()[0].records()) == set(group.cache.spans.records()) != set()
+    for tokens in history[1:]:
+        prompt = Prompt([*tokens, 0], None)
+        assert index.match(prompt) == truth.match(prompt)
+        # The group can only improve on what the index promises.
+        exact = group.cache.match(PrefixHashes(root_hash("weights", None), [*tokens, 0, 7], BLOCK))
+        promised = index.match(prompt).get("g")
+        assert exact.matched_len >= (promised.matched_len if promised else 0)

@@ -1,0 +1,208 @@
+"""Blocks between groups: pulls for a request, a warm start, and a retiring group's hand-off."""
+
+import os
+import signal
+import time
+
+import msgspec
+import pytest
+
+from cluster.hashing import root_hash
+from cluster.messages import GroupState, Submit
+from cluster.request import Finish
+from tests.support.engine import B, assert_like_transformers, tiny_config, tokens
+from tests.support.groups import in_thread, request, running_group
+from worker.transfer import borrowing
+from worker.transfer.protocol import Borrow, GiveBack, Loan, Read, Wanted, decode_request, encode
+
+PROMPT = tokens(0, 5 * B + 3)
+
+
+def pair(first=None, second=None):
+    return running_group(tiny_config(**first or {}), "a"), running_group(
+        tiny_config(**second or {}), "b"
+    )
+
+
+def wait_for_rest(group):
+    with group.client() as client:
+        client.until(lambda: client.load.blocks.leased == 0)
+    return client
+
+
+@pytest.mark.parametrize(("holders", "pullers"), [(1, 1), (1, 2), (1, 3), (2, 1), (3, 2), (4, 2)])
+def test_a_pull_between_any_two_shapes(holders, pullers):
+    first, second = pair({"tensor_parallel_size": holders}, {"tensor_parallel_size": pullers})
+    with first as a, second as b:
+        cold = a.run(PROMPT, 5)
+        follow_up = [*PROMPT, *cold.tokens, 1, 2]
+        b.run(PROMPT[: B + 2])
+        pulled = b.run(follow_up, 5, logprobs=2, pull_from="a")
+        assert pulled.cached_tokens == len(PROMPT) + 4
+        assert b.load().counters.peer_hit_tokens == len(PROMPT) + 4 - B
+        theirs, ours = wait_for_rest(a).records, wait_for_rest(b).records
+        kept = [
+            key
+            for key in ours.keys() & theirs.keys()
+            if ours[key].session_id == theirs[key].session_id
+        ]
+        assert sorted(ours[key].start for key in kept) == [B * n for n in range(1, 6)]
+    assert_like_transformers(tiny_config().model, follow_up, pulled)
+
+
+@pytest.mark.parametrize("tier", ["host_cache", "disk_cache"])
+def test_a_pull_from_the_holders_lower_tiers(tier, tmp_path):
+    size = 2**20 if tier == "host_cache" else str(tmp_path)
+    first, second = pair({"kv_cache_tokens": 8 * B, "tensor_parallel_size": 2, tier: size})
+    with first as a, second as b, a.client() as client:
+        a.run(PROMPT)
+        a.run(tokens(1, 6 * B))
+        client.until(lambda: client.load.host_blocks or client.load.disk_blocks == 12)
+        pulled = b.run(PROMPT, 5, logprobs=2, pull_from="a")
+    assert pulled.cached_tokens == len(PROMPT)
+    assert_like_transformers(tiny_config().model, PROMPT, pulled)
+
+
+def test_a_burst_pulls_its_prefix_once():
+    first, second = pair()
+    with first as a, second as b:
+        a.run(PROMPT)
+        burst = [Submit(request(PROMPT + tokens(n, 3)), pull_from="a") for n in range(1, 7)]
+        assert {result.cached_tokens for (result,) in b.generate(burst)} == {len(PROMPT)}
+        assert b.load().counters.transfers == 1
+
+
+@pytest.mark.parametrize(
+    ("holder", "salt", "peer"),
+    [
+        ({}, "other", "a"),
+        ({"dtype": "bfloat16"}, None, "a"),
+        ({"block_size": 32}, None, "a"),
+        ({}, None, "gone"),
+    ],
+)
+def test_nothing_is_pulled_from_another_tenant_model_or_a_missing_group(holder, salt, peer):
+    first, second = pair(holder)
+    with first as a, second as b:
+        a.run(PROMPT)
+        result = b.run(PROMPT, 2, logprobs=1, cache_salt=salt, pull_from=peer)
+    assert result.cached_tokens == 0
+    assert_like_transformers(tiny_config().model, PROMPT, result)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("rank", "how"), [(0, signal.SIGSTOP), (1, signal.SIGSTOP), (1, signal.SIGKILL)]
+)
+def test_a_pull_that_stalls_or_fails_falls_back_to_computing(rank, how, monkeypatch):
+    monkeypatch.setattr(borrowing, "PATIENCE_SECONDS", 0.5)
+    holder = running_group(tiny_config(tensor_parallel_size=2), "a", processes=True)
+    with holder as a, running_group(tiny_config(), "b") as b:
+        a.run(PROMPT)
+        os.kill(a.pids[rank], how)
+        result = b.run(PROMPT, 3, logprobs=1, pull_from="a")
+        assert (result.cached_tokens, wait_for_rest(b).load.counters.failed_transfers) == (0, 1)
+    assert_like_transformers(tiny_config().model, PROMPT, result)
+
+
+def test_what_was_read_under_a_lapsed_loan_is_thrown_away():
+    first, second = pair()
+    with first as a, second as b:
+        a.run(PROMPT)
+        serve = a.ranks[0].serve_peer
+
+        def lapse_before_reading(data):
+            if isinstance(decode_request(data), Read):
+                serve(encode(GiveBack(0)))
+            return serve(data)
+
+        a.ranks[0].serve_peer = lapse_before_reading
+        assert b.run(PROMPT, pull_from="a").cached_tokens == 0
+
+
+def test_a_loan_that_is_never_returned_runs_out():
+    with running_group(tiny_config(), "a") as a:
+        a.run(PROMPT)
+        fingerprint = a.info.layout.fingerprint
+        borrow = Borrow(Wanted(fingerprint, B), 0.2, root_hash(fingerprint, None), PROMPT)
+        loan = msgspec.msgpack.decode(a.ranks[0].serve_peer(encode(borrow)), type=Loan)
+        assert len(loan.blocks) == 6 + 1
+        time.sleep(0.2)
+        wait_for_rest(a)
+        assert a.ranks[0].serve_peer(encode(GiveBack(loan.id))) == encode(False)
+
+
+def test_a_new_group_takes_the_hot_prefixes_first():
+    first, second = pair(second={"kv_cache_tokens": 12 * B, "tensor_parallel_size": 2})
+    with first as a, second as b:
+        for _ in range(4):
+            a.run(PROMPT)
+        for seed in range(1, 5):
+            a.run(tokens(seed, 4 * B))
+        assert b.warm_up(["gone", "a"]) == len(PROMPT)
+        result = b.run(PROMPT, 3, logprobs=1)
+    assert result.cached_tokens == len(PROMPT)
+    assert_like_transformers(tiny_config().model, PROMPT, result)
+
+
+def test_a_retiring_group_fills_its_heirs_in_turn():
+    small = tiny_config(kv_cache_tokens=8 * B, host_cache=70_000, tensor_parallel_size=2)
+    prompts = [tokens(seed, 4 * B) for seed in range(6)]
+    with (
+        running_group(tiny_config(), "a") as a,
+        running_group(small, "b") as b,
+        running_group(small, "c") as c,
+    ):
+        for prompt in prompts:
+            a.run(prompt)
+        had = wait_for_rest(a).records.keys()
+        a.drain(["gone", "b", "c"])
+        assert wait_for_rest(b).records.keys() | wait_for_rest(c).records.keys() == had
+        result = b.run(prompts[-1], 3, logprobs=1)
+    assert result.cached_tokens == 4 * B
+    assert_like_transformers(small.model, prompts[-1], result)
+
+
+def test_a_full_heir_makes_room_only_for_what_is_worth_more():
+    first, second = pair(second={"kv_cache_tokens": 8 * B})
+    hot, stale, own = (tokens(seed, 4 * B) for seed in range(3))
+    with first as a, second as b:
+        for prompt in (stale, hot, hot, hot, hot):
+            a.run(prompt)
+        for prompt in (tokens(3, 4 * B), own):
+            b.run(prompt)
+        a.drain(["b"])
+        assert [b.run(prompt).cached_tokens for prompt in (hot, own, stale)] == [4 * B, 4 * B, 0]
+
+
+def test_a_retiring_group_moves_its_streams_with_their_blocks():
+    made = request(PROMPT, 900, temperature=1.0, seed=3)
+    first, second = pair({"max_num_seqs": 1})
+    with first as a, second as b, a.client() as client:
+        queued = [request(tokens(seed, 3), 1000) for seed in range(1, 20)]
+        client.send(*map(Submit, [made, *queued]))
+        begun = client.results[made.request_id][0]
+        client.until(lambda: begun.tokens)
+        a.drain(["b"])
+        client.until(lambda: all(choices[0].finish for choices in client.results.values()))
+        assert begun.finish is Finish.MOVED and a.run([1]).finish is Finish.MOVED
+        ((rest,),) = b.generate([Submit(made, resume={0: begun.tokens})])
+        assert b.load().counters.prefill_tokens == 1
+        whole = msgspec.structs.replace(made, cache_salt="afresh")
+        assert begun.tokens + rest.tokens == b.generate([whole])[0][0].tokens
+
+
+def test_with_no_heir_of_the_same_weights_streams_finish_where_they_are():
+    first, second = pair(second={"dtype": "bfloat16"})
+    with first as a, second as b, a.client() as client:
+        client.send(Submit(made := request(PROMPT, 300)))
+        result = client.results[made.request_id][0]
+        client.until(lambda: result.tokens)
+        drained = in_thread(a.drain, ["b"])
+        client.until(lambda: result.finish and client.load.state is GroupState.DRAINING)
+        drained.result()
+        assert (result.finish, len(result.tokens), b.load().blocks.cached) == (
+            Finish.LENGTH,
+            300,
+            0,
+        )
