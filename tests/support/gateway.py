@@ -8,6 +8,7 @@ import time
 
 import httpx
 import uvicorn
+from prometheus_client.parser import text_string_to_metric_families
 
 from cluster.directory import GroupListing
 from cluster.messages import GroupState
@@ -114,3 +115,21 @@ def cluster_groups(url, **options):
     """The groups of /admin/cluster, by id."""
     reply = httpx.get(f"{url}/admin/cluster", timeout=60, **options).raise_for_status()
     return {group["id"]: group for group in reply.json()["groups"]}
+
+
+class Scrape:
+    def __init__(self, text):
+        self.text = text
+        self.samples = [
+            s for family in text_string_to_metric_families(text) for s in family.samples
+        ]
+
+    def total(self, name, **labels):
+        """The sum of a metric's samples that have these labels. There must be one."""
+        found = [s for s in self.samples if s.name == name and labels.items() <= s.labels.items()]
+        assert found, f"/metrics has no {name} with {labels}"
+        return sum(sample.value for sample in found)
+
+
+def scrape(url):
+    return Scrape(httpx.get(f"{url}/metrics", timeout=60).raise_for_status().text)

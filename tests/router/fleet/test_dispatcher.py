@@ -8,7 +8,7 @@ from cluster.errors import RequestError
 from cluster.messages import Cancel, Submit
 from cluster.request import Finish
 from router.fleet import dispatcher
-from tests.support.scripted import Stage, expected, read_all, request, tokens_of, until
+from tests.support.stage import Stage, expected, read_all, request, tokens_of, until
 
 
 async def test_a_burst_past_the_bound_gets_429_before_any_report_shows_it():

@@ -7,7 +7,7 @@ import pytest
 
 from cluster.messages import Cancel, Submit
 from cluster.request import Finish
-from tests.support.scripted import Stage, expected, read_all, request, tokens_of, until
+from tests.support.stage import Stage, expected, read_all, request, tokens_of, until
 
 
 async def test_only_unfinished_choices_resume_and_first_facts_come_once():

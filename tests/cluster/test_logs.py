@@ -1,0 +1,42 @@
+import json
+import logging
+import re
+import subprocess
+import sys
+
+from cluster.logs import TextFormatter
+
+PROGRAM = """
+import logging
+from cluster.config import ServeConfig
+from cluster.logs import configure_logging, current_request
+
+for _ in range(2):
+    configure_logging(ServeConfig(log_format="json", log_level="warning"))
+log = logging.getLogger("router.fleet")
+current_request.set("abc")
+log.info("too quiet")
+log.warning("a %s", "line", extra={"group": "g1"}, exc_info=ValueError("why"))
+"""
+
+
+def test_json_logs_are_one_object_a_line_with_the_requests_id():
+    run = subprocess.run(
+        [sys.executable, "-c", PROGRAM], capture_output=True, text=True, check=True
+    )
+    entry = json.loads(run.stderr)
+    assert entry.pop("time")
+    assert entry == {
+        "level": "warning",
+        "logger": "kvmesh.router.fleet",
+        "message": "a line",
+        "request_id": "abc",
+        "group": "g1",
+        "exception": "ValueError: why",
+    }
+
+
+def test_a_clients_text_cannot_forge_a_line():
+    record = logging.LogRecord("router", logging.INFO, "", 0, "GET %s", ("/\nERROR \x1b[2J",), None)
+    line = TextFormatter().format(record)
+    assert re.fullmatch(r"[\d-]{10} [\d:]{8} INFO kvmesh.router GET /\\nERROR \\x1b\[2J", line)

@@ -1,0 +1,149 @@
+"""The operator's routes, against scripted groups."""
+
+import asyncio
+
+import msgspec
+
+from cluster.hashing import root_hash
+from cluster.identity import CacheBlockId
+from cluster.index import Prompt, decode_snapshot
+from cluster.messages import Clear
+from tests.support.spans import chain
+from tests.support.stage import HttpStage, until
+
+TOKENS = list(range(48))
+
+
+async def test_health_says_whether_a_request_would_be_served():
+    async def health(stage):
+        polled = stage.roster.polled_at
+        stage.roster.poll_soon()
+        await until(lambda: stage.roster.polled_at != polled)
+        return (await stage.client.get("/health")).status_code
+
+    async with HttpStage() as stage:
+        stage.directory.announce("a")
+        assert await health(stage) == 503
+        group = await stage.add("a")
+        assert await health(stage) == 200
+        group.die()
+        await until(lambda: not stage.roster.ready())
+        assert await health(stage) == 503
+    async with HttpStage(min_replicas=0) as stage:
+        assert await health(stage) == 200
+        assert stage.directory.wakes == 0
+        stage.directory.holding = 0
+        assert await health(stage) == 503
+
+
+async def test_the_cluster_lists_groups_in_every_state():
+    async with HttpStage() as stage:
+        stage.directory.announce("new")
+        (await stage.add("old")).give_back()
+        await stage.add("fit")
+        reply = await stage.client.get("/admin/cluster")
+    groups = {group["id"]: group for group in reply.json()["groups"]}
+    states = {name: group["state"] for name, group in groups.items()}
+    assert states == {"new": "starting", "old": "draining", "fit": "ready"}
+    for group in groups.values():
+        assert {"pid", "running", "waiting", "ranks"} <= group.keys()
+        assert group["blocks"].keys() == {"total", "free", "cached", "leased"}
+    assert groups["fit"]["ranks"] == [{"rank": 0, "pid": 1, "node": "node", "kv_heads": [0, 1, 2]}]
+    assert "secret" not in reply.text
+
+
+async def test_match_and_index_show_what_each_group_holds():
+    async with HttpStage() as stage:
+        for name, length, salt in (("short", 16, None), ("long", 48, None), ("salted", 32, "s")):
+            group = await stage.add(name)
+            group.announce(chain(group.info.layout, TOKENS[:length], salt=salt))
+        await until(lambda: len(stage.roster.index) == 6)
+
+        async def match(**body):
+            return (await stage.client.post("/admin/match", json=body)).json()["matches"]
+
+        long, short = await match(prompt=TOKENS)
+        assert [(m["group"], m["matched_len"]) for m in (long, short)] == [
+            ("long", 48),
+            ("short", 16),
+        ]
+        ids = [msgspec.convert(block["id"], CacheBlockId) for block in long["blocks"]]
+        assert [(i.start, i.global_layer) for i in ids] == [
+            (s, n) for s in (0, 16, 32) for n in (0, 1)
+        ]
+        assert long["blocks"][0]["location"]["tier"] == "device"
+        assert [m["group"] for m in await match(prompt=TOKENS, cache_salt="s")] == ["salted"]
+        assert (await stage.client.post("/admin/match", json={})).status_code == 400
+
+        for accept, kind in (("*/*", "application/json"), ("application/msgpack",) * 2):
+            reply = await stage.client.get("/admin/index", headers={"accept": accept})
+            assert reply.headers["content-type"] == kind
+            assert decode_snapshot(reply.content).match(Prompt(TOKENS, None)).keys() == {
+                "long",
+                "short",
+            }
+
+
+async def test_scale_holds_only_what_is_plainly_asked_and_allowed():
+    async with HttpStage(min_replicas=1, max_replicas=3) as stage:
+
+        async def scale(body):
+            reply = await stage.client.post("/admin/scale", json=body)
+            return reply.status_code, stage.directory.holding
+
+        assert await scale({"replicas": 3}) == (200, 3)
+        for bad in (0, 4, -1, 1.5, "2", True, 10**30):
+            assert await scale({"replicas": bad}) == (400, 3)
+        assert await scale({}) == await scale({"replica": 2}) == (400, 3)
+        assert await scale({"replicas": None}) == (200, None)
+        stage.directory.away = True
+        assert await scale({"replicas": 2}) == (503, None)
+
+
+async def test_clear_reaches_every_group_or_says_which_it_missed():
+    async with HttpStage(disk_cache="unused") as stage:
+
+        def clear(**options):
+            return stage.client.post("/admin/cache/clear", **options)
+
+        assert (await clear()).status_code == 503
+        first, second = await stage.add("a"), await stage.add("b", fingerprint="other")
+        assert (await clear(json={"salt": "misspelt"})).status_code == 400
+        assert (await clear()).json() == {"cleared_spans": {"a": 0, "b": 0}}
+        assert (await clear(json={"cache_salt": "s"})).status_code == 200
+        for group, weights in ((first, "weights"), (second, "other")):
+            assert [call.root for call in group.received(Clear)] == [None, root_hash(weights, "s")]
+
+        second.frozen = True
+        pending = asyncio.create_task(clear())
+        await until(lambda: len(second.received(Clear)) == 3)
+        second.die()
+        assert (await pending).json()["error"]["message"].endswith("could not be cleared: b.")
+
+
+async def test_the_overview_shows_hot_prefixes_decisions_and_hints():
+    async with HttpStage() as stage:
+        group = await stage.add("a")
+        await stage.add("b")
+        group.announce(chain(group.info.layout, TOKENS))
+        group.keep_stepping()
+        await until(lambda: len(stage.roster.index))
+        for tail in (100, 200):
+            body = {"model": "tiny", "prompt": [*TOKENS, tail], "max_tokens": 2}
+            served = await stage.client.post("/v1/completions", json=body)
+        overview = (await stage.client.get("/admin/overview")).json()
+
+        (prefix,) = overview["prefixes"]
+        assert (prefix["tokens"], prefix["hits"], prefix["holders"]) == (48, 2, {"a": "device"})
+        latest = overview["routings"][0]
+        assert (latest["request_id"], latest["outcome"]) == (served.headers["x-request-id"], "done")
+        held = [(c["group"], c["match"]["matched_len"]) for c in latest["candidates"]]
+        assert held == [("a", 48), ("b", 0)]
+        assert overview["hints"] == []
+
+        async with asyncio.timeout(30):
+            while not (hints := (await stage.client.get("/admin/overview")).json()["hints"]):
+                group.counters.preemptions += 1
+                group.step()
+                await asyncio.sleep(0.1)
+        assert "preempted" in hints[0]

@@ -1,0 +1,133 @@
+"""Keys, and what protects a server that has none. Requests go straight into the application."""
+
+import logging
+
+import pytest
+
+from cluster.config import ServeConfig
+from cluster.logs import JsonFormatter
+from router.access import admin_is_closed
+from tests.support.stage import HttpStage
+
+COMPLETION = {"model": "tiny", "prompt": [271, 282, 293], "max_tokens": 2}
+LAN = "192.0.2.7"  # only ever a value in the ASGI scope
+
+
+async def status_of(client, path, **headers):
+    headers = {name.replace("_", "-"): value for name, value in headers.items()}
+    return (await client.get(path, headers=headers)).status_code
+
+
+async def test_a_key_guards_every_route_but_health_and_the_pages_files():
+    async with HttpStage(api_key="sesame") as stage:
+        opened = set()
+        for path in {route.path for route in stage.gateway.app.routes} | {"/page/x", "/unknown"}:
+            for method in ("GET", "POST"):
+                if (await stage.client.request(method, path)).status_code != 401:
+                    opened.add(path)
+        files = {path for path in opened if path.endswith((".js", ".css", ".svg"))}
+        assert opened - files == {"/", "/health"}
+        assert "/page/main.js" in files
+
+
+async def test_either_header_carries_the_key():
+    async with HttpStage(api_key="sesame") as stage:
+        for status, headers in [
+            (200, {"authorization": "Bearer sesame"}),
+            (200, {"authorization": "bearer  sesame"}),
+            (200, {"x_api_key": "sesame"}),
+            (200, {"x_api_key": "sesame", "authorization": "Bearer placeholder"}),
+            (401, {"authorization": "sesame"}),
+            (401, {"authorization": "Basic sesame"}),
+            (401, {"authorization": "Bearer sesam"}),
+            (401, {"authorization": "Bearer sesame2"}),
+            (401, {"x_api_key": "sésame".encode()}),
+            (401, {"x_api_key": ""}),
+        ]:
+            for path in ("/v1/models", "/admin/cluster"):
+                assert await status_of(stage.client, path, **headers) == status, headers
+
+
+async def test_a_refusal_has_the_dialects_shape():
+    async with HttpStage(api_key="sesame") as stage:
+        openai = await stage.client.post("/v1/chat/completions")
+        anthropic = (await stage.client.post("/v1/messages")).json()
+    assert openai.json()["error"]["code"] == "invalid_api_key"
+    assert openai.headers["www-authenticate"] == "Bearer"
+    assert (anthropic["type"], anthropic["error"]["type"]) == ("error", "authentication_error")
+
+
+@pytest.mark.parametrize("prefix", ["", "/llm"])
+async def test_the_api_key_does_not_open_admin(prefix):
+    async with HttpStage(api_key="user", admin_key="operator") as stage:
+        client = stage.client_from(LAN, root_path=prefix)
+        assert await status_of(client, f"{prefix}/admin/cluster", x_api_key="user") == 401
+        assert await status_of(client, f"{prefix}/%61dmin/cluster", x_api_key="user") == 401
+        assert await status_of(client, f"{prefix}/admin/cluster", x_api_key="operator") == 200
+        for key in ("user", "operator"):
+            assert await status_of(client, f"{prefix}/metrics", x_api_key=key) == 200
+
+
+async def test_an_admin_key_alone_leaves_the_api_open():
+    async with HttpStage(host="0.0.0.0", admin_key="operator") as stage:
+        client = stage.client_from(LAN)
+        assert await status_of(client, "/v1/models") == 200
+        assert await status_of(client, "/admin/cluster") == 401
+        assert await status_of(client, "/admin/cluster", x_api_key="operator") == 200
+
+
+async def test_off_loopback_with_no_key_admin_is_closed():
+    async with HttpStage(host="0.0.0.0") as stage:
+        assert admin_is_closed(stage.fleet.config)
+        for client in (stage.client, stage.client_from(LAN)):
+            assert await status_of(client, "/admin/cluster") == 403
+            assert await status_of(client, "/v1/models", host="llm.example.com") == 200
+    async with HttpStage() as stage:  # as when Serve listens more widely than `host` says
+        assert await status_of(stage.client_from(LAN), "/admin/cluster") == 403
+    for settings in ({}, {"host": "localhost"}, {"host": "::1"}, {"host": "::", "api_key": "k"}):
+        assert not admin_is_closed(ServeConfig(**settings))
+
+
+async def test_another_origin_cannot_drive_a_keyless_server():
+    async with HttpStage() as stage:
+        for status, headers in [
+            (200, {"content-type": "application/x-www-form-urlencoded"}),  # curl -d
+            (200, {"origin": "http://127.0.0.1:8000"}),
+            (200, {"origin": "https://proxy.example", "sec-fetch-site": "same-origin"}),
+            (200, {"host": "localhost:9000"}),
+            (200, {"host": "[::1]:8000"}),
+            (200, {"host": "host.docker.internal:8000"}),
+            (403, {"origin": "https://other.example", "content-type": "text/plain"}),
+            (403, {"origin": "http://127.0.0.1:3000"}),
+            (403, {"origin": "null"}),
+            (403, {"sec-fetch-site": "cross-site", "sec-fetch-dest": "document"}),  # a form
+            (403, {"host": "rebound.example:8000", "origin": "http://rebound.example:8000"}),
+            (403, {"host": "localhost.rebound.example"}),
+            (403, {"host": "[::1"}),
+        ]:
+            stage.directory.holding = None
+            reply = await stage.client.post("/admin/scale", json={"replicas": 2}, headers=headers)
+            assert reply.status_code == status, headers
+            assert stage.directory.holding == (2 if status == 200 else None)
+            reply = await stage.client.post("/v1/completions", json={}, headers=headers)
+            assert reply.status_code == (400 if status == 200 else 403), headers
+        link = {"sec_fetch_site": "cross-site", "sec_fetch_dest": "document"}
+        assert await status_of(stage.client, "/metrics", **link) == 200
+
+
+async def test_logs_name_the_request_but_neither_its_prompt_nor_any_key(caplog):
+    caplog.set_level(logging.DEBUG, "router")
+    caplog.handler.setFormatter(JsonFormatter())
+    async with HttpStage(api_key="sesame") as stage:
+        group = await stage.add("a")
+        group.keep_stepping()
+        post, body = stage.client.post, COMPLETION | {"cache_salt": "pepper"}
+        served = await post("/v1/completions", json=body, headers={"x-api-key": "sesame"})
+        refused = await post("/v1/completions?key=sesame", headers={"x-api-key": "sesame-typo"})
+        shown = await stage.client.get("/admin/overview", headers={"x-api-key": "sesame"})
+    assert (served.status_code, refused.status_code) == (200, 401)
+    for reply, words in ((served, "generation ended: done"), (refused, "/v1/completions 401")):
+        request_id = reply.headers["x-request-id"]
+        assert any(request_id in line and words in line for line in caplog.text.splitlines())
+    for secret in ("sesame", "pepper", "271, 282", "271,282", group.info.secret):
+        assert secret not in caplog.text + shown.text
