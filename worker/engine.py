@@ -3,6 +3,7 @@
 All the group's bookkeeping belongs to this one thread. Other threads reach it through `post`.
 """
 
+import threading
 import time
 from collections.abc import Callable
 from concurrent import futures
@@ -48,6 +49,9 @@ class Engine:
         self.state = GroupState.READY
         self.load = scheduler.load(self.state)  # the latest, for any thread to read
         self.pull: Callable[[BatchSeq, str], None] | None = None  # starts a pull from a peer
+        # Held whenever the loop uses the scheduler or the cache. Other threads take it to lease
+        # blocks, which is the one change that is safe in the middle of a step.
+        self.books = threading.Lock()
         self._vocab_size = vocab_size
         self._run = run
         self._inbox: SimpleQueue[Callable[[], None]] = SimpleQueue()
@@ -85,29 +89,30 @@ class Engine:
         self.post(lambda: None)
 
     def loop(self) -> None:
-        scheduler, busy = self.scheduler, False
+        scheduler, plan = self.scheduler, None
         while not self._stopped:
-            self._take_inbox(wait=not busy)
-            plan = scheduler.schedule()
-            busy = plan is not None
+            actions = self._take_inbox(wait=plan is None)
+            with self.books:
+                for action in actions:
+                    action()
+                plan = scheduler.schedule()
+                # A prefill takes long, and the router should know of it meanwhile.
+                if plan is None or any(len(step.input_ids) > 1 for step in plan.inputs):
+                    self._publish(busy=plan is not None)
             if plan is not None:
-                if any(len(step.input_ids) > 1 for step in plan.inputs):
-                    self._publish(busy)  # a prefill takes long, and the router should know of it
                 started = time.perf_counter()
                 result = self._run(plan)
-                scheduler.record(result, time.perf_counter() - started)
-            self._publish(busy)
+                with self.books:
+                    scheduler.record(result, time.perf_counter() - started)
+                    self._publish(busy=True)
 
-    def _take_inbox(self, wait: bool) -> None:
-        if wait:
-            timeout = _GRAMMAR_POLL_SECONDS if self.scheduler.waiting else None
-            try:
-                action = self._inbox.get(timeout=timeout)
-            except Empty:
-                return
-            action()
-        for _ in range(self._inbox.qsize()):
-            self._inbox.get()()
+    def _take_inbox(self, wait: bool) -> list[Callable[[], None]]:
+        timeout = _GRAMMAR_POLL_SECONDS if self.scheduler.waiting else None
+        try:
+            first = [self._inbox.get(timeout=timeout)] if wait else []
+        except Empty:
+            return []
+        return first + [self._inbox.get() for _ in range(self._inbox.qsize())]
 
     def _publish(self, busy: bool) -> None:
         self.load = self.scheduler.load(self.state)

@@ -105,10 +105,15 @@ class Copy(Struct, array_like=True, gc=False):
     target: int
 
 
+def milestone(plan: int, computed: bool) -> int:
+    """How far a rank has got: through the cache work of a plan, or through its step as well."""
+    return 2 * plan + computed
+
+
 class Lender(Struct, frozen=True):
     group: str
     ranks: int
-    plan: int  # its ranks hold the blocks once they have run this plan
+    milestone: int  # its ranks hold the blocks once they have reached this
     timeout: float
 
 

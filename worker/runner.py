@@ -10,7 +10,7 @@ from cluster.request import TokenScore
 from worker.batching import BatchBuilder
 from worker.kernels.interface import Forward
 from worker.models.interface import Model
-from worker.plan import DecodeInput, NewSequence, StepPlan
+from worker.plan import DecodeInput, NewSequence, StepPlan, milestone
 from worker.sampling.interface import BatchSampler, Sampler
 from worker.scheduler import StepResult
 from worker.stores import DeviceStores
@@ -56,9 +56,10 @@ class Runner:
             self._mover.export(work.exports)
             self._stores.copy(work.copies)
             self._mover.begin(work.fetches, work.sweeps)
+        self._mover.reached(milestone(plan.number, computed=False))
         self._builder.write(plan.table_writes, plan.inputs)
         result = self._compute(plan.inputs) if plan.inputs else StepResult()
-        self._mover.plan_done(plan.number)
+        self._mover.reached(milestone(plan.number, computed=True))
         return result
 
     def _compute(self, inputs: Sequence[DecodeInput]) -> StepResult:

@@ -19,7 +19,7 @@ from worker.admission import Admission, Verdict
 from worker.cache.blocks import BlockCache
 from worker.cache.fetch import Fetcher
 from worker.meter import Meter
-from worker.plan import DecodeInput, KVCacheHandle, NewSequence, StepMetadata, StepPlan
+from worker.plan import DecodeInput, KVCacheHandle, NewSequence, StepMetadata, StepPlan, milestone
 from worker.sampling.interface import Drawn, Sampler
 from worker.sequence import BatchSeq
 
@@ -53,7 +53,7 @@ class Scheduler:
         self.admission = Admission(cache, self.fetcher, limits.step_tokens)
         self.running: list[BatchSeq] = []  # both in the order of their turns
         self.waiting: list[BatchSeq] = []
-        self.plans = 0
+        self._plans = 0
         self._new_sampler = new_sampler
         self._seq_ids = count()
         self._rows = list(reversed(range(limits.max_seqs)))
@@ -61,6 +61,13 @@ class Scheduler:
         self._removed: list[int] = []
         self._step: list[tuple[BatchSeq, DecodeInput]] = []
         self._deltas: list[tuple[BatchSeq, Delta]] = []
+
+    @property
+    def milestone(self) -> int:
+        """How far a rank must have got for every sealed block to be where the cache says it is."""
+        if self.cache.work:
+            return milestone(self._plans + 1, computed=False)
+        return milestone(self._plans, computed=not self._step)
 
     def add(self, request: GenerateRequest, outputs: dict[int, list[int]]) -> list[BatchSeq]:
         """Queue choices of a request, each with the tokens that it has already produced."""
@@ -111,8 +118,8 @@ class Scheduler:
         work = self.cache.take_work()
         if not (self._step or work or self._added or self._removed):
             return None
-        self.plans += 1
-        plan = StepPlan(self.plans, self._added, self._removed, work)
+        self._plans += 1
+        plan = StepPlan(self._plans, self._added, self._removed, work)
         self._added, self._removed = [], []
         self._step.sort(key=lambda entry: len(entry[1].input_ids) or math.inf)
         draws = count()

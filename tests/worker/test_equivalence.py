@@ -1,7 +1,6 @@
 """Real rank processes give transformers' logprobs in float32, however a sequence is served."""
 
 import pytest
-from huggingface_hub import snapshot_download
 from tokenizers import Tokenizer
 
 from cluster.config import DEFAULT_MODEL
@@ -39,8 +38,8 @@ def check_every_way(group, folder, prompts, output):
 
 
 @pytest.mark.parametrize("ranks", [1, 2, 3])
-def test_the_real_model(ranks):
-    folder = snapshot_download(DEFAULT_MODEL, allow_patterns=["*.json", "model.safetensors"])
+def test_the_real_model(ranks, default_model):
+    folder = default_model
     tokenizer = Tokenizer.from_file(f"{folder}/tokenizer.json")
     prompts = [tokenizer.encode(question).ids[:14] for question in QUESTIONS]
     config = tiny_config(

@@ -126,7 +126,7 @@ class Borrowing:
         fetched: Future[Job] = Future()
 
         def begin() -> None:
-            lender = Lender(peer, loan.ranks, loan.plan, deadline - time.monotonic())
+            lender = Lender(peer, loan.ranks, loan.milestone, deadline - time.monotonic())
             fetcher.pull(loan.blocks, lender, len(self._scheduler.running), fetched.set_result)
 
         self._engine.post(begin)

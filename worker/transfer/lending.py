@@ -43,7 +43,9 @@ class Lending:
 
     def lend(self, borrow: Borrow) -> Loan:
         hashes = PrefixHashes(borrow.root, borrow.tokens, self._cache.layout.block_size)
-        return self._engine.call(lambda: self._lease(borrow, hashes))
+        # Groups are pulled from when they are busy, so this must not wait for a step to end.
+        with self._engine.books:
+            return self._lease(borrow, hashes)
 
     def take_back(self, loan: int) -> bool:
         """False if the loan had run out. It does not wait for the step, which may be a long one."""
@@ -55,7 +57,7 @@ class Lending:
         return True
 
     def _lease(self, borrow: Borrow, hashes: PrefixHashes) -> Loan:
-        cache, scheduler = self._cache, self._engine.scheduler
+        cache = self._cache
         blocks: list[Block] = []
         if borrow.wanted == self.wanted:
             if len(hashes) and (match := cache.match(hashes)).matched_len > borrow.have:
@@ -72,5 +74,5 @@ class Lending:
         timer.daemon = True
         self._loans[loan] = (blocks, timer)
         timer.start()
-        plan = scheduler.plans + bool(cache.work)
-        return Loan(loan, cache.layout.ranks, plan, [span.nearest(lane) for span, lane in blocks])
+        places = [span.nearest(lane) for span, lane in blocks]
+        return Loan(loan, cache.layout.ranks, self._engine.scheduler.milestone, places)

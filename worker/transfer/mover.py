@@ -56,7 +56,7 @@ class Mover:
         self._readers = ThreadPoolExecutor(_READERS, "kvmesh-fetch")
         self._disk_work: SimpleQueue[Callable[[], None] | None] = SimpleQueue()
         self._progress = threading.Condition()
-        self._plans_done = 0
+        self._milestone = 0
         self._latest: Mark = None
         self._closed = False
         self._writer = threading.Thread(target=self._tend_disk, name="kvmesh-disk", daemon=True)
@@ -81,15 +81,15 @@ class Mover:
         for sweep in sweeps:
             self._in_turn(partial(self._disk_work.put, partial(self._sweep, sweep)))
 
-    def plan_done(self, number: int) -> None:
+    def reached(self, milestone: int) -> None:
         with self._progress:
-            self._plans_done, self._latest = number, self._side.mark()
+            self._milestone, self._latest = milestone, self._side.mark()
             self._progress.notify_all()
 
     def lend(self, read: Read) -> list[np.ndarray[Any, Any]]:
         """Answer a peer. Rank 0 holds the blocks leased."""
         with self._progress:
-            if not self._progress.wait_for(lambda: self._plans_done >= read.plan, read.timeout):
+            if not self._progress.wait_for(lambda: self._milestone >= read.milestone, read.timeout):
                 raise TimeoutError("this rank has not reached the step that wrote the blocks")
             mark = self._latest
         lane = read.blocks[0].lane
@@ -232,7 +232,7 @@ class Mover:
             for rank, heads in cover(wanted, theirs) or ():
                 if (left := deadline - time.monotonic()) <= 0:
                     raise TimeoutError("it took too long")
-                request = encode(Read(lender.plan, blocks, heads.start, heads.stop, left))
+                request = encode(Read(lender.milestone, blocks, heads.start, heads.stop, left))
                 arrays = cast(list[Any], self._peers.call(lender.group, rank, request, left))
                 for part, array in zip(parts, arrays, strict=True):
                     _as_bytes(part)[:, within(heads, wanted)] = array

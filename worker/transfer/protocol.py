@@ -31,14 +31,14 @@ class Borrow(_Request):
 class Loan(Struct):
     id: int
     ranks: int
-    plan: int
+    milestone: int
     blocks: list[BlockRef]
 
 
 class Read(_Request):
     """To any rank: these heads of lent blocks of one lane, as an array of bytes for each part."""
 
-    plan: int
+    milestone: int
     blocks: list[BlockRef]
     first_head: int
     stop_head: int

@@ -2,6 +2,7 @@
 
 import os
 import signal
+import threading
 import time
 
 import msgspec
@@ -12,6 +13,7 @@ from cluster.messages import GroupState, Submit
 from cluster.request import Finish
 from tests.support.engine import B, assert_like_transformers, tiny_config, tokens
 from tests.support.groups import in_thread, request, running_group
+from worker.runner import Runner
 from worker.transfer import borrowing
 from worker.transfer.protocol import Borrow, GiveBack, Loan, Read, Wanted, decode_request, encode
 
@@ -59,6 +61,27 @@ def test_a_pull_from_the_holders_lower_tiers(tier, tmp_path):
         a.run(tokens(1, 6 * B))
         client.until(lambda: client.load.host_blocks or client.load.disk_blocks == 12)
         pulled = b.run(PROMPT, 5, logprobs=2, pull_from="a")
+    assert pulled.cached_tokens == len(PROMPT)
+    assert_like_transformers(tiny_config().model, PROMPT, pulled)
+
+
+def test_a_pull_does_not_wait_for_the_holders_step(monkeypatch):
+    first, second = pair()
+    with first as a, second as b, a.client() as client:
+        a.run(PROMPT)
+        entered, go_on, compute = threading.Event(), threading.Event(), Runner._compute
+
+        def slow_on_the_first_step(runner, inputs):
+            if not entered.is_set():
+                entered.set()
+                go_on.wait()
+            return compute(runner, inputs)
+
+        monkeypatch.setattr(Runner, "_compute", slow_on_the_first_step)
+        client.send(Submit(request(tokens(1, 40))))
+        entered.wait()
+        pulled = b.run(PROMPT, 3, logprobs=1, pull_from="a")
+        go_on.set()
     assert pulled.cached_tokens == len(PROMPT)
     assert_like_transformers(tiny_config().model, PROMPT, pulled)
 

@@ -1,0 +1,47 @@
+# Each target makes the virtual environment that it needs. Pass arguments in ARGS:
+#   make serve ARGS="--replicas 2"        make test ARGS="tests/worker -x"
+
+PYTHON ?= python3
+VENV ?= .venv
+BIN := $(VENV)/bin
+BUILD_INPUTS := pyproject.toml constraints.txt CMakeLists.txt $(wildcard csrc/*.* csrc/*/*)
+
+.PHONY: serve test test-quick lint format install dev clean
+
+serve: $(VENV)/.installed
+	@exec $(BIN)/kvmesh serve $(ARGS)
+
+test: $(VENV)/.developing
+	$(BIN)/pytest $(ARGS)
+
+test-quick: $(VENV)/.developing
+	$(BIN)/pytest -m "not slow" $(ARGS)
+
+lint: $(VENV)/.developing
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+format: $(VENV)/.developing
+	$(BIN)/ruff check --fix-only .
+	$(BIN)/ruff format .
+
+install: $(VENV)/.installed
+dev: $(VENV)/.developing
+
+$(BIN)/python:
+	$(PYTHON) -m venv $(VENV)
+
+$(VENV)/.installed: $(BUILD_INPUTS) | $(BIN)/python
+	@echo "Installing kvmesh into $(VENV). The first time, this takes a few minutes."
+	$(BIN)/python -m pip install --quiet --constraint constraints.txt --editable .
+	@touch $@
+
+$(VENV)/.developing: $(BUILD_INPUTS) | $(BIN)/python
+	@echo "Installing kvmesh and its test tools into $(VENV). The first time, this takes a few minutes."
+	$(BIN)/python -m pip install --quiet --constraint constraints.txt --editable ".[dev]"
+	@touch $@ $(VENV)/.installed
+
+clean:
+	rm -rf $(VENV) build dist

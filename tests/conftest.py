@@ -1,0 +1,13 @@
+import pytest
+
+from cluster.checkpoint import fetch_metadata, fetch_weights
+from cluster.config import ServeConfig
+
+
+@pytest.fixture(scope="session", autouse=True)
+def default_model():
+    """The default model's folder. It is downloaded once, since the tests' servers run offline."""
+    config = ServeConfig()
+    folder = fetch_metadata(config)
+    fetch_weights(config, folder, print)
+    return folder
