@@ -40,6 +40,8 @@ class Rope(BaseModel):
     @classmethod
     def parse(cls, fields: dict[str, Any] | None, max_positions: int, **defaults: float) -> Self:
         given = {key: value for key, value in (fields or {}).items() if value is not None}
+        if nested := [key for key, value in given.items() if isinstance(value, dict)]:
+            raise ValueError(f"this family has one rope, not one for {nested[0]} layers")
         if "original_max_position_embeddings" in given and "yarn" in given.values():
             given.setdefault("factor", max_positions / given["original_max_position_embeddings"])
         return cls.model_validate(

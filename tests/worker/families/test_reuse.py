@@ -5,9 +5,9 @@ from functools import partial
 import pytest
 import torch
 
-from tests.support.checkpoints import FAMILIES
+from tests.support.checkpoints import FAMILIES, WINDOW
 from tests.support.families import CHUNK, RECURRENT, checked_group
-from tests.support.models import CPU, random_tokens
+from tests.support.models import BLOCK, CPU, random_tokens
 from worker.kernels.select import select_kernels
 
 pytestmark = [
@@ -51,16 +51,18 @@ def test_after_preemption(start, family, ranks):
         assert group.counters.preemptions > 0
 
 
-def test_after_a_pull_and_after_a_restart_by_a_group_of_another_size(start, ranks, tmp_path):
+def test_after_a_pull_and_a_restart_with_another_size(start, family, ranks, tmp_path):
+    # If every layer has a window, only the blocks within it have to travel.
+    skipped = (len(PROMPT) - WINDOW + 1) // BLOCK * BLOCK if family == "mistral" else 0
     longer = PROMPT + random_tokens(7, seed=1)
     with start(ranks, name="first", disk_cache=str(tmp_path)) as first:
         first.ask(PROMPT)
         with start(3 - ranks, name="peer") as peer:
             assert peer.ask(PROMPT, pull_from="first").cached_tokens == len(PROMPT)
-            assert peer.counters.peer_hit_tokens == len(PROMPT)
+            assert peer.counters.peer_hit_tokens == len(PROMPT) - skipped
             assert peer.ask(longer).cached_tokens == len(PROMPT)
         first.group.drain()
     with start(3 - ranks, name="again", disk_cache=str(tmp_path)) as again:
         assert again.ask(longer).cached_tokens == len(PROMPT)
-        assert again.counters.disk_hit_tokens == len(PROMPT)
+        assert again.counters.disk_hit_tokens == len(PROMPT) - skipped
         assert again.ask(PROMPT).cached_tokens == len(PROMPT)

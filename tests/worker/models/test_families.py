@@ -83,6 +83,10 @@ OPTIONS = {
         {"norm_topk_prob": False, "use_sliding_window": True, "sliding_window": 9},
     ),
     "mistral without a window": ("mistral", {"sliding_window": None}),
+    "mistral with full layers too": (
+        "mistral",
+        {"layer_types": ["sliding_attention", "full_attention"]},
+    ),
     "mixtral with a window": ("mixtral", {"sliding_window": 9}),
     "gemma ropes and cap": (
         "gemma3_text",

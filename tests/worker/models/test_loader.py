@@ -57,6 +57,7 @@ def with_tensors(folder, target, changes):
         ("gemma3", {"text_config": None}, "no text_config"),
         ("llama", {"rope_scaling": {"type": "dynamic", "factor": 2}}, "'dynamic'.*'yarn'"),
         ("llama", {"rope_scaling": {"type": "linear"}}, "needs a factor"),
+        ("qwen3", {"rope_parameters": {"full_attention": {"rope_theta": 9}}}, "has one rope"),
         ("llama", {"hidden_act": "relu"}, "hidden_act is 'relu'"),
         ("llama", {"hidden_size": -1}, "hidden_size is -1"),
         ("llama", {"num_key_value_heads": 4}, "6 attention heads cannot share 4"),

@@ -12,7 +12,7 @@ from worker.models.layers import MLP, Attention, Block, Experts
 class Qwen2(Family):
     intermediate_size: PositiveInt
     use_sliding_window: bool = False
-    sliding_window: PositiveInt | None = 4096
+    sliding_window: NonNegativeInt | None = 4096
     max_window_layers: NonNegativeInt = 28  # despite its name, the layers that have no window
     layer_types: list[Literal["full_attention", "sliding_attention"]] | None = None
 
