@@ -1,12 +1,16 @@
 """Measures how fast a group computes and fetches, for the router's predictions."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from enum import Enum
 
 from cluster.messages import Rates
 
 _MEMORY = 0.9  # the share of the past that each new measurement leaves standing
-_LEAST_PREFILL = 16  # tokens; fewer say more about a step's fixed cost than about the rate
+# Fewer tokens than these say more about a fixed cost than about a rate.
+_LEAST_PREFILL = 16
+_LEAST_FETCH = 256
+# The router avoids a source that seems slow, so one bad measurement must not stand for ever.
+_FETCH_MEMORY_SECONDS = 120.0
 
 
 class Source(Enum):
@@ -33,10 +37,12 @@ class _Ratio:
 
 
 class Meter:
-    def __init__(self) -> None:
+    def __init__(self, clock: Callable[[], float]) -> None:
+        self._clock = clock
         self._step = _Ratio()
         self._prefill = _Ratio()
-        self._sources = {source: _Ratio() for source in Source}
+        self._sources: dict[Source, _Ratio] = {}
+        self._measured_at: dict[Source, float] = {}
 
     def stepped(self, prefill_tokens: int, seconds: float) -> None:
         if not prefill_tokens:
@@ -46,15 +52,23 @@ class Meter:
 
     def fetched(self, tokens: Mapping[Source, int], seconds: float) -> None:
         """A job that mixed tiers cannot tell their speeds apart, and is left out."""
-        if len(tokens) == 1:
+        if len(tokens) == 1 and sum(tokens.values()) >= _LEAST_FETCH:
             ((source, count),) = tokens.items()
+            if not self._fetch_rate(source):
+                self._sources[source] = _Ratio()
             self._sources[source].add(count, seconds)
+            self._measured_at[source] = self._clock()
 
     def rates(self) -> Rates:
         return Rates(
             step_seconds=self._step.value,
             prefill=self._prefill.value,
-            host=self._sources[Source.HOST].value,
-            disk=self._sources[Source.DISK].value,
-            pull=self._sources[Source.PEER].value,
+            host=self._fetch_rate(Source.HOST),
+            disk=self._fetch_rate(Source.DISK),
+            pull=self._fetch_rate(Source.PEER),
         )
+
+    def _fetch_rate(self, source: Source) -> float:
+        at = self._measured_at.get(source)
+        fresh = at is not None and self._clock() - at < _FETCH_MEMORY_SECONDS
+        return self._sources[source].value if fresh else 0.0

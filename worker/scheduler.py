@@ -48,7 +48,7 @@ class Scheduler:
     ) -> None:
         self.cache = cache
         self.limits = limits
-        self.meter = Meter()
+        self.meter = Meter(cache.clock)
         self.fetcher = Fetcher(cache, self.meter)
         self.admission = Admission(cache, self.fetcher, limits.step_tokens)
         self.running: list[BatchSeq] = []  # both in the order of their turns
