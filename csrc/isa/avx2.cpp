@@ -9,8 +9,8 @@ namespace {
 struct V {
     using F = __m256;
     static constexpr int lanes = 8;
-    static constexpr int tile_rows = 6;    // 12 of the 16 registers hold sums
-    static constexpr int paired_rows = 2;  // up to this many rows, a tile spans two panels
+    // Six rows of one panel fit the registers too, but run a third slower on Zen 3.
+    static constexpr int most_rows[kWidestTile] = {5, 2, 1, 1};
 
     static F set(float x) { return _mm256_set1_ps(x); }
     static F load(const float* p) { return _mm256_loadu_ps(p); }
@@ -18,6 +18,12 @@ struct V {
     static F fma(F a, F b, F c) { return _mm256_fmadd_ps(a, b, c); }
     static F max(F a, F b) { return _mm256_max_ps(a, b); }
     static F min(F a, F b) { return _mm256_min_ps(a, b); }
+
+    // `fma` for a tile, which needs every register: given the intrinsic, GCC spills the sums.
+    static F add_product(F a, F b, F sum) {
+        asm volatile("vfmadd231ps %2, %1, %0" : "+x"(sum) : "x"(a), "x"(b));
+        return sum;
+    }
 
     static __m256i bits(const char* p) { return _mm256_loadu_si256((const __m256i*)p); }
     static F low_bfloat16(const char* p) { return (F)_mm256_slli_epi32(bits(p), 16); }
@@ -42,7 +48,7 @@ struct V {
 }  // namespace
 
 const Isa kAvx2 = {
-    V::tile_rows,
+    V::most_rows[0],
     {
         multiply<V, Widened<V, DType::bfloat16>>,
         multiply<V, Widened<V, DType::float16>>,

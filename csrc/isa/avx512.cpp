@@ -17,13 +17,13 @@ struct V {
     using F = __m512;
     static constexpr int lanes = 16;
     // 16 sums cover the 6 cycles that VDPBF16PS takes on each of Zen's two pipes.
-    static constexpr int tile_rows = 8;
-    static constexpr int paired_rows = 8;
+    static constexpr int most_rows[kWidestTile] = {8, 8, 4, 4};
 
     static F set(float x) { return _mm512_set1_ps(x); }
     static F load(const float* p) { return _mm512_loadu_ps(p); }
     static void store(float* p, F x) { _mm512_storeu_ps(p, x); }
     static F fma(F a, F b, F c) { return _mm512_fmadd_ps(a, b, c); }
+    static F add_product(F a, F b, F sum) { return fma(a, b, sum); }
     static F max(F a, F b) { return _mm512_max_ps(a, b); }
     static F min(F a, F b) { return _mm512_min_ps(a, b); }
     static F load_float16(const char* p) {
@@ -55,7 +55,7 @@ void to_bfloat16(const float* from, void* to, Index count) {
 }  // namespace
 
 const Isa KVMESH_TABLE = {
-    V::tile_rows,
+    V::most_rows[0],
     {
         multiply<V, Paired>,
         multiply<V, Widened<V, DType::float16>>,

@@ -5,6 +5,8 @@
 
 namespace kvmesh {
 
+constexpr Index kWidestTile = 4;  // in panels
+
 // c[rows, 16 * panels] (+)= a[rows, depth] * w. Strides of `a` and `w` count bytes.
 // Each sum runs in the order of the depth, so a row's result does not depend on the other rows.
 struct Product {

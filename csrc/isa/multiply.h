@@ -32,14 +32,15 @@ struct Widened {
         return V::set(reinterpret_cast<const float*>(a)[part]);
     }
     static KVMESH_INLINE typename V::F add_product(Weights a, Weights w, typename V::F sum) {
-        return V::fma(a, w, sum);
+        return V::add_product(a, w, sum);
     }
 };
 
-// R rows by P panels, with every sum in a register.
+// R rows by P panels, with every sum in a register. `V::most_rows[P - 1]` bounds R.
 template <class V, class W, int R, int P>
 void tile(const Product& p, const char* a, const char* w, float* c, const char* fetch, Index pace) {
     constexpr int per_panel = kPanel / V::lanes, N = P * per_panel;
+    constexpr int held = R == 1 ? 1 : N;  // weights in registers at a time
     const Index a_stride = p.a_stride, panel_stride = p.panel_stride, c_stride = p.c_stride;
     typename V::F sums[R][N];
     KVMESH_UNROLL for (int r = 0; r < R; ++r) {
@@ -56,15 +57,17 @@ void tile(const Product& p, const char* a, const char* w, float* c, const char* 
         KVMESH_UNROLL for (int part = 0; part < W::parts; ++part) {
             // Hides that both parts load the same lines: keeping them would spill the sums.
             asm volatile("" : "+r"(w));
-            typename W::Weights weights[N];
-            KVMESH_UNROLL for (int n = 0; n < N; ++n) {
-                weights[n] =
-                    W::weights(w + n / per_panel * panel_stride, n % per_panel * V::lanes, part);
-            }
-            KVMESH_UNROLL for (int r = 0; r < R; ++r) {
-                const auto value = W::operand(a + r * a_stride, part);
-                KVMESH_UNROLL for (int n = 0; n < N; ++n) {
-                    sums[r][n] = W::add_product(value, weights[n], sums[r][n]);
+            KVMESH_UNROLL for (int first = 0; first < N; first += held) {
+                typename W::Weights weights[held];
+                KVMESH_UNROLL for (int i = 0, n = first; i < held; ++i, ++n) {
+                    const char* panel = w + n / per_panel * panel_stride;
+                    weights[i] = W::weights(panel, n % per_panel * V::lanes, part);
+                }
+                KVMESH_UNROLL for (int r = 0; r < R; ++r) {
+                    const auto value = W::operand(a + r * a_stride, part);
+                    KVMESH_UNROLL for (int i = 0, n = first; i < held; ++i, ++n) {
+                        sums[r][n] = W::add_product(value, weights[i], sums[r][n]);
+                    }
                 }
             }
         }
@@ -77,11 +80,14 @@ void tile(const Product& p, const char* a, const char* w, float* c, const char* 
     }
 }
 
-// Calls the tile of exactly `rows` rows, which is at most R.
-template <class V, class W, int R, int P, class... Args>
-KVMESH_INLINE void tile_of(Index rows, const Product& p, Args... args) {
+// Calls the tile of exactly `rows` by `panels`, which are at most R and P.
+template <class V, class W, int P, int R = V::most_rows[P - 1], class... Args>
+KVMESH_INLINE void tile_of(Index rows, Index panels, const Product& p, Args... args) {
+    if constexpr (P > 1 && R == V::most_rows[P - 1]) {
+        if (panels < P) return tile_of<V, W, P - 1>(rows, panels, p, args...);
+    }
     if constexpr (R > 1) {
-        if (rows < R) return tile_of<V, W, R - 1, P>(rows, p, args...);
+        if (rows < R) return tile_of<V, W, P, R - 1>(rows, panels, p, args...);
     }
     tile<V, W, R, P>(p, args...);
 }
@@ -89,26 +95,23 @@ KVMESH_INLINE void tile_of(Index rows, const Product& p, Args... args) {
 template <class V, class W>
 void multiply(const Product& p) {
     // Rows are shared out evenly, since a last tile of one or two would leave the multipliers idle.
-    const Index tiles = ceil_div(p.rows, V::tile_rows), least = p.rows / tiles;
+    const Index tiles = ceil_div(p.rows, V::most_rows[0]), least = p.rows / tiles;
     const Index taller = p.rows - least * tiles;
-    const bool paired = least + (taller > 0) <= V::paired_rows;
+    // Few rows take several panels at once: memory is fastest when it is read in several streams.
+    Index widest = 1;
+    while (widest < kWidestTile && least + (taller > 0) <= V::most_rows[widest]) ++widest;
     // Each tile fetches its share of the next panels, so that memory is read at an even pace.
     const Index pace = ceil_div(W::bytes, tiles), share = p.depth / 2 * W::bytes / tiles;
-    for (Index panel = 0; panel < p.panels;) {
-        const bool two = paired && panel + 1 < p.panels;
+    for (Index panel = 0; panel < p.panels; panel += widest) {
+        const Index panels = p.panels - panel < widest ? p.panels - panel : widest;
         const char* w = p.w + panel * p.panel_stride;
         for (Index t = 0, row = 0; t < tiles; ++t) {
             const Index rows = least + (t < taller);
-            const char *a = p.a + row * p.a_stride, *fetch = w + p.ahead + t * share;
-            float* c = p.c + row * p.c_stride + panel * kPanel;
-            if (two) {
-                tile_of<V, W, V::paired_rows, 2>(rows, p, a, w, c, fetch, pace);
-            } else {
-                tile_of<V, W, V::tile_rows, 1>(rows, p, a, w, c, fetch, pace);
-            }
+            tile_of<V, W, kWidestTile>(rows, panels, p, p.a + row * p.a_stride, w,
+                                       p.c + row * p.c_stride + panel * kPanel,
+                                       w + p.ahead + t * share, pace);
             row += rows;
         }
-        panel += two ? 2 : 1;
     }
 }
 

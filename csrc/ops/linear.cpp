@@ -10,14 +10,15 @@ namespace {
 
 // A block of the operand stays in L2 while the weights pass by: half of the smallest L2 in use.
 constexpr Index kOperandBytes = 256 << 10;
-constexpr Index kMostRows = 96, kMostPanels = 16;
-constexpr Index kStreamAhead = 1024;
+constexpr Index kMostRows = 80;  // a multiple of every `Isa::tile_rows`
+constexpr Index kMostPanels = 16;
+constexpr Index kStreamAhead = 512;  // bytes, where each weight is used by one tile only
 
-// How a job is cut into tasks of `rows` by `panels`, each of which goes `depth` at a time.
+// How a job is cut into tasks: `rows` high, `tasks_across` side by side, going `depth` at a time.
 struct Cut {
     const char* a;
     Index a_stride;
-    Index rows, panels, depth;
+    Index rows, depth;
     Index first_task, tasks_across;
 };
 
@@ -28,13 +29,15 @@ Cut cut_job(const Context& context, const Job& job, Index jobs) {
     Cut cut{};
     cut.rows = std::min(rows, round_up(ceil_div(rows, blocks), context.isa.tile_rows));
     cut.depth = round_up(ceil_div(depth, ceil_div(cut.rows * depth * size, kOperandBytes)), 16);
-    cut.panels = 2;
+    const Index threads = context.pool.size();
+    Index width = rows <= context.isa.tile_rows ? kWidestTile : 2;
     if (cut.depth < depth) {
         // Such a task loads its operand anew, so it should be as wide as balance allows.
-        const Index wanted = context.pool.size() == 1 ? 1 : 8 * context.pool.size();
-        cut.panels = std::clamp<Index>(jobs * blocks * panels / wanted & ~1, 2, kMostPanels);
+        const Index wanted = threads == 1 ? 1 : 8 * threads;
+        width = std::clamp<Index>(jobs * blocks * panels / wanted & ~1, width, kMostPanels);
     }
-    cut.tasks_across = ceil_div(panels, cut.panels);
+    const Index across = round_up(ceil_div(panels, width), jobs == 1 ? threads : 1);
+    cut.tasks_across = std::min(across, ceil_div(panels, 2));
     return cut;
 }
 
@@ -86,9 +89,14 @@ void run_task(const Context& context, const Job& job, const Cut& cut, Index task
               Activation activation, float* scratch) {
     const Matrix& weight = job.weight;
     const Index row = task / cut.tasks_across * cut.rows;
-    const Index panel = task % cut.tasks_across * cut.panels;
     const Index rows = std::min(cut.rows, job.out.rows - row);
-    const Index panels = std::min(cut.panels, weight.panels() - panel);
+    // A gate's panel stays with the one that it gates, and tall tiles take panels in pairs.
+    const Index unit = weight.gated || cut.rows > 1 ? 2 : 1, units = ceil_div(weight.panels(), unit);
+    const auto edge = [&](Index i) {
+        return std::min(units * i / cut.tasks_across * unit, weight.panels());
+    };
+    const Index across = task % cut.tasks_across, panel = edge(across);
+    const Index panels = edge(across + 1) - panel;
     const Index depth = round_up(weight.in, 2), stride = weight.panel_bytes();
     const Rows out = job.out.slice(row, rows);
     const bool direct = !weight.gated && !weight.bias && (panel + panels) * kPanel <= weight.out;

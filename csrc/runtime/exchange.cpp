@@ -9,7 +9,8 @@
 namespace kvmesh {
 namespace {
 
-constexpr std::chrono::microseconds kAwake{1000};
+constexpr auto kSpin = 20us, kYield = 1000us;
+constexpr auto kCrowded = 200ms;
 constexpr timespec kNap{0, 50'000'000};
 
 }  // namespace
@@ -50,15 +51,22 @@ void Exchange::meet(const void* part, Index bytes) {
 void Exchange::wait_for(int rank) {
     Signal& signal = seats_[rank].round;
     const auto reached = [&](uint32_t round) { return int32_t(round - round_) >= 0; };
-    if (reached(signal.value())) return;
-    const auto start = std::chrono::steady_clock::now();
-    for (auto awake = kAwake; !signal.wait(reached, awake, &kNap); awake = {}) {
+    if (signal.spin(reached, kSpin)) return;
+    // Yielding keeps a free core awake, but beside a busy process it costs a whole time slice.
+    // Once that has happened, go straight to sleep for a while: a sleeper runs as it is woken.
+    const auto start = Clock::now();
+    if (start >= crowded_until_) {
+        const bool arrived = signal.yield(reached, kYield);
+        if (Clock::now() - start > 2 * kYield) crowded_until_ = start + kCrowded;
+        if (arrived) return;
+    }
+    while (!signal.sleep(reached, &kNap)) {
         const char* fault = nullptr;
         if (seats_[rank].left || seats_[rank_].left) {
             fault = "the group has closed";
         } else if (kill(pids_[rank], 0) != 0 && errno == ESRCH) {
             fault = "its process has died";
-        } else if (std::chrono::steady_clock::now() - start > timeout_) {
+        } else if (Clock::now() - start > timeout_) {
             fault = "timed out";
         }
         if (fault && !reached(signal.value())) {

@@ -44,6 +44,7 @@ private:
     const std::vector<int> pids_;
     const std::chrono::duration<double> timeout_;
     uint32_t round_ = 0;
+    Clock::time_point crowded_until_;
 };
 
 }  // namespace kvmesh

@@ -6,7 +6,7 @@ namespace kvmesh {
 namespace {
 
 // Longer than the gap between two kernels of a step, so that helpers sleep only between steps.
-constexpr std::chrono::microseconds kAwake{200};
+constexpr auto kAwake = 300us;
 
 }  // namespace
 
@@ -43,7 +43,9 @@ void Pool::share(Index count, const void* work, Call call) {
     round_.add(1);
     take_tasks(0);
     present_.add(-kOpen);
-    present_.wait([](uint32_t helpers) { return helpers == 0; }, kAwake);
+    // No yielding here: beside a busy process it would cost a time slice for every kernel.
+    const auto all_left = [](uint32_t helpers) { return helpers == 0; };
+    for (bool left = present_.spin(all_left, kAwake); !left;) left = present_.sleep(all_left);
 }
 
 void Pool::take_tasks(int thread) {
@@ -60,7 +62,8 @@ void Pool::help(int thread) {
     pthread_setname_np(pthread_self(), "kvmesh-kernels");
     const FlushDenormals flush;
     for (uint32_t seen = 0;;) {
-        round_.wait([&](uint32_t round) { return round != seen; }, kAwake);
+        const auto is_new = [&](uint32_t round) { return round != seen; };
+        for (bool begun = round_.yield(is_new, kAwake); !begun;) begun = round_.sleep(is_new);
         seen = round_.value();
         if (stopping_) return;
         for (uint32_t present = present_.value(); present & kOpen;) {

@@ -13,6 +13,9 @@
 
 namespace kvmesh {
 
+using Clock = std::chrono::steady_clock;
+using namespace std::chrono_literals;
+
 // A number whose changes threads can wait for, also from other processes. All zeros is a valid one.
 class alignas(64) Signal {
 public:
@@ -33,31 +36,35 @@ public:
         return value_.compare_exchange_weak(expected, value);
     }
 
-    // Wait until `done(value)`, asleep once `awake` has passed. With `nap`, sleep once for at most
-    // that long, and return false if that was not enough.
+    // The three stages of a wait. Each returns whether `done(value)` came true in its time.
     template <class Done>
-    bool wait(Done done, std::chrono::microseconds awake, const timespec* nap = nullptr) {
-        const auto until = std::chrono::steady_clock::now() + awake;
-        do {
-            for (int spin = 0; spin < kSpins; ++spin) {
-                if (done(value())) return true;
-                _mm_pause();
-            }
-            sched_yield();
-        } while (std::chrono::steady_clock::now() < until);
-        do {
-            ++sleepers_;
-            const uint32_t seen = value();
-            if (!done(seen)) syscall(SYS_futex, &value_, FUTEX_WAIT, seen, nap);
-            --sleepers_;
-            if (done(value())) return true;
-        } while (!nap);
-        return false;
+    bool spin(Done done, Clock::duration time) const {
+        for (const auto until = Clock::now() + time; !done(value());) {
+            if (Clock::now() >= until) return false;
+            _mm_pause();
+        }
+        return true;
+    }
+
+    template <class Done>
+    bool yield(Done done, Clock::duration time) const {
+        for (const auto until = Clock::now() + time; !spin(done, 5us); sched_yield()) {
+            if (Clock::now() >= until) return false;
+        }
+        return true;
+    }
+
+    // It also returns, perhaps false, when the value changes. A null `time` sets no limit.
+    template <class Done>
+    bool sleep(Done done, const timespec* time = nullptr) {
+        ++sleepers_;
+        const uint32_t seen = value();
+        if (!done(seen)) syscall(SYS_futex, &value_, FUTEX_WAIT, seen, time);
+        --sleepers_;
+        return done(value());
     }
 
 private:
-    static constexpr int kSpins = 512;  // some 10 microseconds
-
     void wake() {
         if (sleepers_.load()) syscall(SYS_futex, &value_, FUTEX_WAKE, INT_MAX);
     }

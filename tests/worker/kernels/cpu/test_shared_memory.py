@@ -10,9 +10,10 @@ import torch
 
 from tests.support.cpu import CpuKernels, _native
 from tests.support.models import CPU, on_ranks
-from worker.collectives import TorchCollectives, open_store
+from worker.collectives import TorchCollectives
 from worker.kernels.cpu import shared_memory
 from worker.kernels.cpu.shared_memory import SharedMemoryCollectives
+from worker.rendezvous import Rendezvous
 
 LOOPBACK = "127.0.0.1"
 
@@ -75,11 +76,12 @@ def test_all_ranks_keep_gloo_if_one_cannot_map_the_memory(monkeypatch):
 
 SECOND_RANK = """
 import sys, torch
-from worker.collectives import TorchCollectives, join_store
+from worker.collectives import TorchCollectives
 from worker.kernels.cpu import load
+from worker.rendezvous import Rendezvous
 
-store = join_store("127.0.0.1", int(sys.argv[1]), 120)
-base = TorchCollectives(store, 1, 2, torch.device("cpu"), "127.0.0.1", 120)
+meeting = Rendezvous.join("127.0.0.1", int(sys.argv[1]), 120)
+base = TorchCollectives(meeting.store, 1, 2, torch.device("cpu"), "127.0.0.1", 120)
 shared = load(torch.float32, 1).collectives(base, True)
 shared.all_reduce(torch.ones(3))
 sys.stdin.read()
@@ -88,16 +90,17 @@ sys.stdin.read()
 
 @pytest.mark.slow
 def test_a_killed_process_is_noticed_and_no_file_is_left():
-    store = open_store(LOOPBACK, 120)
-    command = [sys.executable, "-c", SECOND_RANK, str(store.port)]
+    meeting = Rendezvous.open(LOOPBACK, 120)
+    command = [sys.executable, "-c", SECOND_RANK, str(meeting.key)]
     with subprocess.Popen(command, stdin=subprocess.PIPE) as child:
         try:
-            shared = connect(TorchCollectives(store, 0, 2, CPU, LOOPBACK, 120))
+            shared = connect(TorchCollectives(meeting.store, 0, 2, CPU, LOOPBACK, 120))
             assert isinstance(shared, SharedMemoryCollectives)
             assert shared.all_reduce(torch.ones(3)).tolist() == [2, 2, 2]
             maps = Path(f"/proc/{child.pid}/maps").read_text().splitlines()
         finally:
             child.kill()
+            meeting.close()
     files = [line.split()[5] for line in maps if line.split()[1] == "rw-s"]
     assert files and not any(map(os.path.exists, files))
     with pytest.raises(RuntimeError, match="rank 1: its process has died"):
