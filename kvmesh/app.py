@@ -26,6 +26,7 @@ _HUB_SETTINGS = (
 )
 # The gateway bounds its own queues and answers 429; Serve must never queue in front of it.
 _UNBOUNDED_REQUESTS = 1_000_000
+_ON_HEAD = {"node:__internal_head__": 0.001}
 
 
 def build_app(args: Mapping[str, Any] | ServeConfig) -> serve.Application:
@@ -47,7 +48,6 @@ def bind(
     reserved = {"CPU": placed.rank.cpus, "GPU": placed.rank.gpus}
     bundle = {kind: amount for kind, amount in reserved.items() if amount}
     common: dict[str, Any] = {
-        "ray_actor_options": {"num_cpus": 0},
         "graceful_shutdown_wait_loop_s": 0.1,
         "graceful_shutdown_timeout_s": config.drain_timeout + RETIRE_SLACK_SECONDS,
         "health_check_timeout_s": config.health_timeout,
@@ -55,6 +55,7 @@ def bind(
     }
     groups = serve.deployment(
         name="Group",
+        ray_actor_options={"num_cpus": 0},
         placement_group_bundles=[bundle] * config.tensor_parallel_size,
         placement_group_strategy="PACK",
         autoscaling_config=autoscaling_config(config, updating=capacity.serving),
@@ -66,6 +67,8 @@ def bind(
     )(group_class)
     gateways = serve.deployment(
         name="Gateway",
+        # A lone gateway stays on the head, so that no stream ends with a worker node.
+        ray_actor_options={"num_cpus": 0, "resources": _ON_HEAD if config.gateways == 1 else {}},
         num_replicas=config.gateways,
         max_ongoing_requests=_UNBOUNDED_REQUESTS,
         max_surge_percent=100,

@@ -13,6 +13,8 @@ from cluster.config import DEFAULT_MODEL, ServeConfig
 from cluster.errors import StartupError
 from cluster.sizes import format_size
 from kvmesh import __version__
+from kvmesh.client.chat import chat
+from kvmesh.client.status import status
 from kvmesh.settings import flag_name, load_config
 
 # The setting that opens each group of the help; the model lists a group's settings together.
@@ -128,6 +130,8 @@ def build_cli() -> typer.Typer:
     serve.__signature__ = inspect.Signature(list(_serve_parameters()))  # type: ignore[attr-defined]
     serve.__annotations__ = {p.name: p.annotation for p in _serve_parameters()}
     cli.command(epilog=_SERVE_EXAMPLES)(serve)
+    for command in (chat, status):
+        cli.command()(command)
     return cli
 
 

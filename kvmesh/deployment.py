@@ -66,7 +66,9 @@ class Deployment:
         config = self._config
         try:
             serve.start(
-                proxy_location="HeadOnly" if config.address is None else "EveryNode",
+                proxy_location="HeadOnly"
+                if config.address is None or config.gateways == 1
+                else "EveryNode",
                 http_options={"host": config.host, "port": config.port},
                 logging_config={"log_level": "WARNING", "enable_access_log": False},
             )

@@ -61,14 +61,14 @@ class Nodes:
 
 
 @contextlib.contextmanager
-def running_nodes(autoscaled=False, env=None):
-    """A head with no CPUs. With `autoscaled`, Ray's cluster autoscaler adds one-CPU nodes to it."""
+def running_nodes(autoscaled=False, head_cpus=0, env=None):
+    """A head node. With `autoscaled`, Ray's cluster autoscaler adds one-CPU nodes to it."""
     folder = short_temp_folder()
     environment = LOCAL_TUNING | private_environment()
     environment |= {"RAY_TMPDIR": str(folder), "HF_HUB_OFFLINE": "1", **(env or {})}
     with reaped(folder) as mark:
         process = subprocess.Popen(
-            [sys.executable, "-m", __name__, *(["autoscaled"] if autoscaled else [])],
+            [sys.executable, "-m", __name__, json.dumps([autoscaled, head_cpus])],
             env=os.environ | environment | mark,
             cwd=Path(__file__).parents[2],
             stdin=subprocess.PIPE,
@@ -80,14 +80,14 @@ def running_nodes(autoscaled=False, env=None):
 
 
 class Host:
-    def __init__(self, autoscaled):
+    def __init__(self, autoscaled, head_cpus):
         import ray
         from ray._private.node import Node
         from ray.cluster_utils import Cluster
 
         self.ray, self.added = ray, {}
         start_monitor = Node.start_monitor
-        head = {"num_cpus": 0, "include_dashboard": False, "include_log_monitor": False}
+        head = {"num_cpus": head_cpus, "include_dashboard": False, "include_log_monitor": False}
         head |= {"gcs_server_port": free_port(), "object_store_memory": STORE_BYTES}
         # Declare a silent node dead after 10 s, as a busy machine can bear.
         head["_system_config"] = {"health_check_period_ms": 1000, "health_check_timeout_ms": 10_000}
@@ -177,7 +177,7 @@ class Host:
 def main():
     answers = os.fdopen(os.dup(1), "w")
     os.dup2(2, 1)  # Ray and its children print too
-    host = Host(autoscaled="autoscaled" in sys.argv)
+    host = Host(*json.loads(sys.argv[1]))
     print(json.dumps(host.cluster.address), file=answers, flush=True)
     for line in sys.stdin:
         method, args, options = json.loads(line)

@@ -1,0 +1,77 @@
+"""The files in deploy/, checked as far as they can be without a cloud."""
+
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import yaml
+
+from kvmesh.settings import load_config
+from tests.support.isolation import isolated
+from tests.support.server import PATIENCE
+
+pytestmark = pytest.mark.slow
+
+ROOT = Path(__file__).parents[2]
+
+# HAProxy mode opens fixed ports on every interface, so this runs in a namespace of its own.
+SESSION = """
+import os, re, subprocess, sys, httpx
+from pathlib import Path
+from tests.support.nodes import running_nodes
+from tests.support.server import Client, wait_until
+
+image = dict(re.findall(r"(RAY_SERVE_\\w+)=(\\w+)", Path("deploy/Dockerfile").read_text()))
+image |= {"RAY_SERVE_ENABLE_DIRECT_INGRESS": "1", "KVMESH_API_KEY": "key"}
+with running_nodes(env=image, head_cpus=2) as nodes:
+    serve = [Path(sys.executable).with_name("serve"), "run", "--non-blocking"]
+    command = [*serve, "--address", nodes.address, "deploy/serve.yaml"]
+    subprocess.run(command, env=os.environ | nodes.environment, check=True)
+    wait_until(lambda: nodes.status() in ("RUNNING", "DEPLOY_FAILED"))
+    assert nodes.status() == "RUNNING"
+    assert any(process.name() == "haproxy" for process in nodes.processes())
+    server = Client("http://127.0.0.1:8000")
+    wait_until(lambda: server.http.get("/health").status_code == 200)
+    assert server.http.get("/v1/models").status_code == 401
+    server.http.headers["x-api-key"] = "key"
+    prompt = "The capital of France is"
+    assert "Paris" in server.complete(prompt, max_tokens=16).text
+    assert server.complete(prompt).cached_tokens == 5
+
+    def gateways_in_metrics():
+        return set(re.findall(r'gateway="(.*?)"', server.http.get("/metrics").text))
+
+    wait_until(lambda: len(gateways_in_metrics()) == 2)
+"""
+
+
+def test_the_serve_config_runs_in_the_images_http_mode():
+    from cluster.checkpoint import fetch_metadata, fetch_weights
+
+    (application,) = yaml.safe_load((ROOT / "deploy/serve.yaml").read_text())["applications"]
+    config = load_config(application["args"])
+    fetch_weights(config, fetch_metadata(config), print)
+    command = isolated(sys.executable, "-c", SESSION)
+    subprocess.run(command, cwd=ROOT, timeout=2 * PATIENCE, check=True)
+
+
+def test_the_ray_service_is_consistent():
+    from ray.serve.schema import ServeDeploySchema
+
+    from worker.group import RETIRE_SLACK_SECONDS
+
+    _, service = yaml.safe_load_all((ROOT / "deploy/rayservice.yaml").read_text())
+    serve = ServeDeploySchema.model_validate(yaml.safe_load(service["spec"]["serveConfigV2"]))
+    config = load_config(serve.applications[0].args)
+    (workers,) = service["spec"]["rayClusterConfig"]["workerGroupSpecs"]
+    pod = workers["template"]["spec"]
+    gpus = int(pod["containers"][0]["resources"]["limits"]["nvidia.com/gpu"])
+    assert workers["maxReplicas"] * gpus >= config.max_groups * config.tensor_parallel_size
+    assert pod["terminationGracePeriodSeconds"] > config.drain_timeout + RETIRE_SLACK_SECONDS
+
+
+def test_the_launcher_accepts_its_config():
+    from ray.autoscaler._private.util import validate_config
+
+    validate_config(yaml.safe_load((ROOT / "deploy/launcher.yaml").read_text()))
