@@ -63,7 +63,7 @@ class CompletionRequest(OpenAIFields):
             OutputLimit(tokens, "max_tokens", must_fit=given),
             n=self.n,
             logprobs=self.logprobs,
-            score_prompt=self.echo and self.logprobs is not None,
+            echo=self.echo,
             add_special_tokens=self.add_special_tokens,
             constraint=self.constraint(),
         )
@@ -124,8 +124,8 @@ class CompletionWriter(OpenAIWriter):
             scored = zip(tokens, scores, strict=True)
             choice.logprobs = CompletionLogprobs(
                 [self.speller.name(token) for token in tokens],
-                [score and finite(score.logprob) for score in scores],
-                [score and self.speller.by_name(token, score) for token, score in scored],
+                [finite(score.logprob) if score else None for score in scores],
+                [self.speller.by_name(token, score) if score else None for token, score in scored],
                 offsets,
             )
         self.add_ids(choice, progress)

@@ -143,7 +143,7 @@ class Exchange(Response):
                 return await self._stream(send, job, run, writer)
             choices = await run.whole()
             scores = sum(len(choice.scores) for choice in choices)
-            large = job.score_prompt or scores > limits.INLINE_SCORES
+            large = job.echo or scores > limits.INLINE_SCORES
             body = await off_loop_if(large, lambda: msgspec.json.encode(writer.whole(choices)))
             headers = [
                 (b"content-type", b"application/json"),
@@ -170,7 +170,7 @@ class Exchange(Response):
         try:
             while True:
                 news = await run.next()
-                if job.score_prompt and any(progress.first for progress in news):
+                if job.echo and any(progress.first for progress in news):
                     data = await asyncio.to_thread(b"".join, map(writer.events, news))
                 else:
                     data = b"".join(map(writer.events, news))

@@ -11,6 +11,7 @@ from cluster.errors import RequestError
 from cluster.grammar import GrammarCompiler, OneOf
 from cluster.request import GenerateRequest, Grammar, SamplingParams
 from router.api.fields import Constraint, GenerationFields
+from router.api.limits import ECHOED
 from router.api.prompts import Prompter, Prompts, check_ids, too_long
 from router.backend import ModelLimits
 from router.text.conversation import Conversation, Tool
@@ -36,7 +37,7 @@ class Job:
     limit: OutputLimit
     n: int = 1
     logprobs: int | None = None
-    score_prompt: bool = False
+    echo: bool = False  # the reply repeats the prompt, with its scores if there are `logprobs`
     add_special_tokens: bool = False
     constraint: Constraint | None = None  # in the dialect's own field
 
@@ -86,6 +87,8 @@ class Planner:
             prompts = [self._prompt(job, prompt, "prompt", limits) for prompt in source]
         rules = replace(rules, hidden=self._hidden(fields, rules, sampling))
 
+        if job.echo:
+            _check_echo(job, sum(map(len, prompts)))
         budgets = [_output_budget(job, len(prompt), limits.max_model_len) for prompt in prompts]
         grammar = self._compile(constraint)
         requests = []
@@ -142,7 +145,7 @@ class Planner:
             min_tokens=fields.min_tokens,
             stop_token_ids=tuple(sorted(stop_tokens)),
             logprobs=job.logprobs,
-            prompt_logprobs=job.logprobs if job.score_prompt else None,
+            prompt_logprobs=job.logprobs if job.echo else None,
         )
 
     def _chat_rules(self, rules: ReplyRules, chat: Conversation, prompt: str) -> ReplyRules:
@@ -248,6 +251,12 @@ def _callable_tools(chat: Conversation) -> list[Tool]:
             "'tool_choice' asks for a call, but offers no tool.", param="tool_choice"
         )
     return [declared[name] for name in names]
+
+
+def _check_echo(job: Job, prompt_tokens: int) -> None:
+    if prompt_tokens * job.n * (1 + (job.logprobs or 0)) > ECHOED:
+        message = f"'echo' would repeat more than the limit of {ECHOED} tokens and alternatives."
+        raise RequestError(message, param="echo")
 
 
 def _output_budget(job: Job, prompt_tokens: int, context: int) -> int:

@@ -13,6 +13,7 @@ STOP_TOKENS = 1024
 LOGIT_BIASES = 4096
 TOP_LOGPROBS = 20
 SALT_LENGTH = 1024  # characters
+ECHOED = 2**23  # prompt tokens, times choices, times one more than `logprobs`
 TOKENIZED = 2**21  # tokens, on the routes that no context length bounds
 
 # Work on more than this leaves the event loop. Below it, a thread would cost more than it saves.

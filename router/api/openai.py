@@ -23,7 +23,7 @@ _DONE = b"data: [DONE]\n\n"
 
 class StreamOptions(Body):
     include_usage: bool = False
-    continuous_usage_stats: bool = Field(False, description="With include_usage: in every chunk.")
+    continuous_usage_stats: bool = Field(default=False, description="Usage in every chunk.")
 
 
 class NamedSchema(Body):

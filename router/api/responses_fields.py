@@ -79,7 +79,7 @@ class AllowedFunctions(Body):
 class TextFormat(Body):
     type: Literal["text", "json_object", "json_schema"]
     name: str | None = None
-    schema_: JsonObject | None = Field(None, alias="schema")
+    schema_: JsonObject | None = Field(default=None, alias="schema")
 
 
 class TextConfig(Body):

@@ -44,12 +44,16 @@ class ChatFormat:
         history = [_TRIAL_QUESTION, Message("assistant", calls=[_TRIAL_CALL]), _TRIAL_RESULT]
         for style in _CALL_STYLES:
             trial = self._try(history, style)
-            if "trial_value" in trial and _TRIAL_RESULT.content in trial:
+            if "trial_value" in trial and "trial_result" in trial:
                 self._call_style = style
                 break
         own_format = detect_format(with_tools.source + trial)
         self.knows_tools = own_format is not None
         self.tool_format: ToolFormat = own_format or BareJson()
+        history[1] = Message("assistant", "A call.")
+        self._takes_results = self.knows_tools and "trial_result" in self._try(
+            history, _CallStyle()
+        )
         self.thinking = detect_thinking(plain.source)
         self.takes_effort = self.thinking is not None or "reasoning_effort" in plain.source
 
@@ -69,7 +73,7 @@ class ChatFormat:
         messages = [self._with_template_ids(message) for message in conversation.messages]
         may_call = bool(tools) and conversation.tool_choice.mode != "none"
         if self._call_style is None and any(m.calls or m.role == "tool" for m in messages):
-            messages = self._calls_as_text(messages, may_call)
+            messages = self._calls_as_text(messages, may_call or self.knows_tools)
         if may_call and not self._lists_tools:
             messages[0] = self._with_tool_list(messages[0], tools)
         continuing = conversation.continue_final_message
@@ -100,21 +104,21 @@ class ChatFormat:
         calls = [replace(call, id=rename(call.id)) for call in message.calls]
         return replace(message, calls=calls, call_id=message.call_id and rename(message.call_id))
 
-    def _calls_as_text(self, messages: list[Message], may_call: bool) -> list[Message]:
-        """Calls become the assistant's text, and their results the user's.
+    def _calls_as_text(self, messages: list[Message], show_calls: bool) -> list[Message]:
+        """Calls become the assistant's text, and results the user's if the template needs that.
 
-        Where no call may follow, only the results are shown: a model would copy the calls.
+        A model that was not taught to call tools copies the calls that it is shown.
         """
         calls: dict[str | None, ToolCall] = {}
         turns: list[Message] = []
         for message in messages:
             calls.update((call.id, call) for call in message.calls)
-            if message.role == "tool":
+            if message.role == "tool" and not self._takes_results:
                 call = calls.get(message.call_id)
                 source = f"{call.name} for {call.arguments}" if call else "the function"
                 turns.append(Message("user", f"Use this result of {source}:\n{message.content}"))
-            elif message.content or may_call or not message.calls:
-                written = map(self.tool_format.write, message.calls if may_call else ())
+            elif message.content or show_calls or not message.calls:
+                written = map(self.tool_format.write, message.calls if show_calls else ())
                 text = "\n".join(filter(None, (message.content, *written)))
                 turns.append(replace(message, content=text, calls=[]))
         # Some templates insist that the roles alternate.

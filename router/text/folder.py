@@ -31,10 +31,10 @@ def load_defaults(folder: Path, tokenizer_end: int | None) -> GenerationDefaults
     model = read_settings(folder, "config.json")
 
     # Chat checkpoints often name the end of a turn in one file and the end of a text in another.
-    ends = set() if tokenizer_end is None else {tokenizer_end}
+    ends: list[object] = [tokenizer_end]
     for settings in (generation, model, model.get("text_config") or {}):
         named = settings.get("eos_token_id")
-        ends.update(named if isinstance(named, list) else [named])
+        ends += named if isinstance(named, list) else [named]
 
     chosen = {}
     for name in ("temperature", "top_k", "top_p", "min_p", "repetition_penalty"):

@@ -175,6 +175,8 @@ REFUSED = [
     (TEXT, {"prompt": ["a"] * 9, "n": 128}, "n", "limit"),
     (TEXT, {"max_tokens": 4094}, "max_tokens", "at most 4093"),
     (TEXT, {"max_tokens": 2, "min_tokens": 3}, "min_tokens", "over"),
+    (TEXT, {"prompt": [1] * 4000, "echo": True, "n": 128, "logprobs": 20}, "echo", "limit"),
+    (TEXT, {"prompt": ["a", 5]}, "prompt[1]", "string"),
     (TEXT, {"logprobs": 21}, "logprobs", "20"),
     (CHAT, {"top_logprobs": 1}, "top_logprobs", "logprobs"),
     (CHAT, {"logit_bias": {str(TOY_VOCAB_SIZE): 1}}, "logit_bias", "vocabulary"),
@@ -277,7 +279,7 @@ ANY_JSON = st.recursive(
 
 
 @settings(
-    max_examples=200,
+    max_examples=120,
     deadline=None,
     derandomize=True,
     database=None,

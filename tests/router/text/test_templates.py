@@ -135,6 +135,11 @@ def test_a_template_that_knows_no_tools_is_told_of_them_and_of_earlier_calls(fol
     assert prompt == f"<s>user: {USER['content']}\n{result}<|end|>assistant: "
 
 
+def test_a_template_that_knows_a_format_but_shows_no_calls_keeps_its_own_results(folder):
+    prompt = render(folder, HISTORY[1:4], "{# <tool_call> #}" + PLAIN_TEMPLATE)
+    assert prompt.endswith('{"x":"é"}}\n</tool_call><|end|>tool: 7<|end|>assistant: ')
+
+
 def test_a_template_that_wants_no_content_beside_calls_gets_none(folder):
     template = (
         "{% for m in messages %}{% if m.content is none %}{{ m.tool_calls | tojson }}"
