@@ -75,7 +75,7 @@ def gateway_families(fleet: Fleet) -> list[Family]:
     families += [
         _family("requests_in_flight", fleet.dispatcher.in_flight),
         _family("requests_awaiting_group", fleet.dispatcher.waiting),
-        _family("directory_up", fleet.roster.directory_up),
+        _family("directory_up", int(fleet.roster.directory_up)),
     ]
     for group, member in fleet.roster.members.items():
         if member.link is not None:
