@@ -26,17 +26,20 @@ def load(device: torch.device, dtype: torch.dtype) -> Kernels:
 
     # Fused multiply-adds are Triton's default up to 3.9, which warns unless one chooses.
     os.environ.setdefault("TRITON_DEFAULT_FP_FUSION", "1")
-    # Importing these imports Triton.
+    # Only now, since the fallback must not need Triton.
+    from triton.runtime import driver
+
     from worker.kernels.cuda.graphs import GraphRecorder
     from worker.kernels.cuda.kernels import CudaKernels
     from worker.kernels.cuda.tiling import Card
 
-    card = Card(properties.multi_processor_count, properties.shared_memory_per_block_optin)
-    kernels = CudaKernels(device, dtype, card, lambda: GraphRecorder(device))
     probe = torch.ones((1, 16), device=device)
     try:
-        # Triton builds its launchers with the host's C compiler, which slim images lack.
+        # Triton builds its driver and launchers with the host's C compiler, which slim images lack.
         with torch.cuda.device(device):
+            limits = driver.active.utils.get_device_properties(torch.cuda.current_device())
+            card = Card(properties.multi_processor_count, limits["max_shared_mem"])
+            kernels = CudaKernels(device, dtype, card, lambda: GraphRecorder(device))
             kernels.rms_norm(probe.to(dtype), probe[0], 1e-6)
     except Exception as error:
         reason = str(error).strip().partition("\n")[0] or type(error).__name__

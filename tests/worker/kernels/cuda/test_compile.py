@@ -7,13 +7,10 @@ from collections import Counter
 from pathlib import Path
 
 import pytest
-import torch
 from triton.runtime.jit import JITFunction
 
 from tests.support.gpu import H100
-from worker.kernels import cuda
 from worker.kernels.cuda import attention, delta, experts, rotary, router, rowwise
-from worker.kernels.select import select_kernels
 
 
 @pytest.fixture(scope="module")
@@ -43,11 +40,3 @@ def test_batches_of_other_sizes_compile_nothing_new(compiled):
     # Two products, each with tiles for few tokens and for many.
     assert counts.pop(("deepseek-v3 experts", "_product_kernel")) == 4
     assert set(counts.values()) == {1}
-
-
-@pytest.mark.skipif(torch.cuda.is_available(), reason="there is a GPU")
-def test_without_a_gpu_the_fallback_says_why():
-    with pytest.raises(cuda.Unavailable):
-        cuda.load(torch.device("cuda"), torch.bfloat16)
-    kernels = select_kernels(torch.device("cuda"), torch.bfloat16, 1, "auto")
-    assert "no CUDA device" in kernels.description

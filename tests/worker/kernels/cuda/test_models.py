@@ -16,6 +16,20 @@ from worker.kernels.cuda.kernels import CudaKernels
 from worker.models import inspect_model, load_model
 
 BLOCK = 16
+# The interpreter takes milliseconds for each program, so these have fewer layers and heads.
+SMALLER = {
+    "gemma3_text": {"num_hidden_layers": 2, "layer_types": ["sliding_attention", "full_attention"]},
+    "qwen3_5_moe_text": {
+        "num_hidden_layers": 2,
+        "layer_types": ["linear_attention", "full_attention"],
+        "num_attention_heads": 2,
+        "num_key_value_heads": 1,
+        "linear_num_key_heads": 1,
+        "linear_num_value_heads": 2,
+        "num_experts": 4,
+        "num_experts_per_tok": 2,
+    },
+}
 
 
 def steps(prompt):
@@ -30,7 +44,8 @@ def steps(prompt):
 
 def prepare(family, kernels):
     """The model, and its eager forward pass over a cache of NaNs, with that cache's tables."""
-    config = ServeConfig(model=str(tiny_checkpoint(family, vocab_size=VOCAB)), dtype="float32")
+    folder = tiny_checkpoint(family, vocab_size=VOCAB, **SMALLER.get(family, {}))
+    config = ServeConfig(model=str(folder), dtype="float32")
     model, _ = load_model(config, inspect_model(config), kernels, SingleRank(), lambda _: None)
     slots = torch.arange(7, device=kernels.device)
     stores = [model.new_store(lane, len(slots), BLOCK) for lane in range(len(model.lanes))]
