@@ -59,7 +59,8 @@ def prefill_tiles(card: Card, head_dim: int, itemsize: int) -> Tiles:
     if depth <= 128:
         return Tiles(128, 64, depth, 8, 5 if roomy else 2)
     if depth <= 256:
-        return Tiles(128, 32, depth, 8, 5) if roomy else Tiles(32, 32, depth, 4, 2)
+        hopper = card.shared_bytes >= 200 * 1024  # older cards would keep the queries in registers
+        return Tiles(128, 32, depth, 8, 5) if hopper else Tiles(32, 32, depth, 4, 2)
     return Tiles(32, 32, depth, 8, 5) if roomy else Tiles(32, 16, depth, 8, 2)
 
 
