@@ -27,8 +27,8 @@ class Gateway:
         self.fleet = Fleet(config, directory)
         self._monitor = Monitor(self.fleet)
         self._tasks: list[asyncio.Task[None]] = []
-        # FastAPI's documentation pages load scripts from other hosts.
-        self.app = FastAPI(title="kvmesh", docs_url=None, redoc_url=None)
+        # The version is the API's. FastAPI's documentation pages load scripts from other hosts.
+        self.app = FastAPI(title="kvmesh", version="1", docs_url=None, redoc_url=None)
         prompter = add_routes(self.app, config, model_folder, self.fleet.dispatcher)
         AdminRoutes(self.fleet, self._monitor, prompter).add_to(self.app)
         public = add_page(self.app) | {"/health"}

@@ -1,11 +1,13 @@
 """The operator's HTTP routes. `router.access` has checked the caller before any of them runs."""
 
 import asyncio
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import msgspec
 from fastapi import FastAPI, Request, Response
+from fastapi.responses import PlainTextResponse
+from msgspec import Struct
 from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4
 from pydantic import BaseModel, ConfigDict, Field
 
@@ -15,9 +17,10 @@ from cluster.identity import CacheBlockId
 from cluster.index import Location, Prompt, encode_snapshot
 from cluster.messages import GroupState
 from router.admin.monitor import Monitor
-from router.admin.views import cluster_view
+from router.admin.views import ClusterView, cluster_view
 from router.api.body import read_body
-from router.api.prompts import Prompter
+from router.api.openapi import operation
+from router.api.prompts import PromptBody, Prompter
 from router.fleet import Fleet
 from router.fleet.roster import Member
 
@@ -39,6 +42,30 @@ class ClearRequest(BaseModel):
     cache_salt: str | None = Field(default=None, description="Without it, all blocks go.")
 
 
+class Health(Struct):
+    status: str
+
+
+class HeldBlock(Struct):
+    id: CacheBlockId
+    location: Location
+
+
+class GroupMatch(Struct):
+    group: str
+    matched_len: int
+    blocks: list[HeldBlock]
+
+
+class Matches(Struct):
+    prompt_tokens: int
+    matches: list[GroupMatch]
+
+
+class Cleared(Struct):
+    cleared_spans: dict[str, int]  # by group
+
+
 class AdminRoutes:
     def __init__(self, fleet: Fleet, monitor: Monitor, prompter: Prompter) -> None:
         self._fleet = fleet
@@ -47,35 +74,34 @@ class AdminRoutes:
         self._prompter = prompter
 
     def add_to(self, app: FastAPI) -> None:
-        for path, reader in (
-            ("/health", self.health),
-            ("/metrics", self.metrics),
-            ("/admin/cluster", self.cluster),
-            ("/admin/overview", self.overview),
-            ("/admin/index", self.index),
-        ):
-            app.add_api_route(path, reader, methods=["GET"], tags=["operating"])
-        for path, action, body in (
-            ("/admin/match", self.match, {"type": "object"}),
-            ("/admin/scale", self.scale, ScaleRequest.model_json_schema()),
-            ("/admin/cache/clear", self.clear, ClearRequest.model_json_schema()),
-        ):
-            extra = {"requestBody": {"content": {"application/json": {"schema": body}}}}
+        def add(path: str, handler: Callable[..., Any], body: type | None, reply: type) -> None:
+            method = "GET" if body is None else "POST"
             app.add_api_route(
-                path, action, methods=["POST"], tags=["operating"], openapi_extra=extra
+                path, handler, methods=[method], tags=["Operating"], **operation(body, reply)
             )
+
+        add("/health", self.health, None, Health)
+        add("/admin/cluster", self.cluster, None, ClusterView)
+        add("/admin/index", self.index, None, dict)
+        add("/admin/match", self.match, PromptBody, Matches)
+        add("/admin/scale", self.scale, ScaleRequest, ScaleRequest)
+        add("/admin/cache/clear", self.clear, ClearRequest, Cleared)
+        app.add_api_route(
+            "/metrics", self.metrics, tags=["Operating"], response_class=PlainTextResponse
+        )
+        app.add_api_route("/admin/overview", self.overview, include_in_schema=False)
 
     async def health(self) -> Response:
         """200 if a request would be served, at once or by waking a group; else 503."""
         roster = self._roster
         if roster.ready():
-            return _json({"status": "ready"})
+            return _json(Health("ready"))
         if roster.held == 0:
-            return _json({"status": "held at zero groups"}, 503)
+            return _json(Health("held at zero groups"), 503)
         may_rest = self._fleet.config.replica_bounds[0] == 0 and roster.held is None
         if may_rest and roster.directory_up and roster.polled_at is not None:
-            return _json({"status": "scaled to zero"})
-        return _json({"status": "no group is ready"}, 503)
+            return _json(Health("scaled to zero"))
+        return _json(Health("no group is ready"), 503)
 
     async def metrics(self) -> Response:
         """Prometheus text for the whole cluster."""
@@ -106,9 +132,9 @@ class AdminRoutes:
         for group in sorted(found, key=lambda group: -found[group].matched_len):
             member, length = self._roster.members.get(group), found[group].matched_len
             if member is not None and member.link is not None:  # else it has gone meanwhile
-                blocks = await _encode_blocks(self._roster.index.blocks(group, prompt, length))
-                matches.append({"group": group, "matched_len": length, "blocks": blocks})
-        return _json({"prompt_tokens": len(prompt), "matches": matches})
+                blocks = await _gather_blocks(self._roster.index.blocks(group, prompt, length))
+                matches.append(GroupMatch(group, length, blocks))
+        return _json(Matches(len(prompt), matches))
 
     async def scale(self, request: Request) -> Response:
         """Hold the number of groups, or return it to the autoscaler."""
@@ -135,10 +161,10 @@ class AdminRoutes:
         if not members and self._on_disk:
             raise _unavailable("Only a running group can clear the disk cache, and there is none.")
         results = await asyncio.gather(*(self._clear(member, salt) for member in members))
-        spans = {member.id: result for member, result in zip(members, results, strict=True)}
-        if missed := [group for group, result in spans.items() if result is None]:
+        spans = {m.id: n for m, n in zip(members, results, strict=True) if n is not None}
+        if missed := [member.id for member in members if member.id not in spans]:
             raise _unavailable(f"These groups could not be cleared: {', '.join(missed)}.")
-        return _json({"cleared_spans": spans})
+        return _json(Cleared(spans))
 
     @property
     def _on_disk(self) -> bool:
@@ -154,14 +180,14 @@ class AdminRoutes:
             return None
 
 
-async def _encode_blocks(blocks: Iterator[tuple[CacheBlockId, Location]]) -> list[msgspec.Raw]:
+async def _gather_blocks(found: Iterator[tuple[CacheBlockId, Location]]) -> list[HeldBlock]:
     """A long prompt has a block for every span, layer and rank, so streams get turns meanwhile."""
-    encoded = []
-    for block_id, location in blocks:
-        encoded.append(msgspec.Raw(msgspec.json.encode({"id": block_id, "location": location})))
-        if len(encoded) % _BLOCKS_A_TURN == 0:
+    blocks = []
+    for block_id, location in found:
+        blocks.append(HeldBlock(block_id, location))
+        if len(blocks) % _BLOCKS_A_TURN == 0:
             await asyncio.sleep(0)
-    return encoded
+    return blocks
 
 
 def _json(content: Any, status: int = 200) -> Response:

@@ -2,6 +2,7 @@
 
 import asyncio
 
+import jsonschema
 import msgspec
 
 from cluster.hashing import root_hash
@@ -147,3 +148,23 @@ async def test_the_overview_shows_hot_prefixes_decisions_and_hints():
                 group.step()
                 await asyncio.sleep(0.1)
         assert "preempted" in hints[0]
+
+
+async def test_replies_fit_the_openapi_document():
+    async with HttpStage() as stage:
+        group = await stage.add("a")
+        group.announce(chain(group.info.layout, TOKENS))
+        await until(lambda: len(stage.roster.index))
+        document = (await stage.client.get("/openapi.json")).json()
+        for method, path, body in [
+            ("get", "/health", None),
+            ("get", "/admin/cluster", None),
+            ("get", "/admin/index", None),
+            ("post", "/admin/match", {"prompt": TOKENS}),
+            ("post", "/admin/scale", {"replicas": None}),
+            ("post", "/admin/cache/clear", {}),
+        ]:
+            reply = (await stage.client.request(method, path, json=body)).raise_for_status()
+            content = document["paths"][path][method]["responses"]["200"]["content"]
+            schema = content["application/json"]["schema"] | {"components": document["components"]}
+            jsonschema.validate(reply.json(), schema)
