@@ -47,9 +47,10 @@ using WithoutGil = nb::call_guard<nb::gil_scoped_release>;
 // A struct that Python builds from its fields, in order.
 template <class T, class... Fields>
 nb::class_<T> bind_struct(nb::module_& module, const char* name) {
-    return nb::class_<T>(module, name).def("__init__", [](T* self, typename From<Fields>::Type... f) {
-        new (self) T{From<Fields>::take(f)...};
-    });
+    return nb::class_<T>(module, name)
+        .def("__init__", [](T* self, typename From<Fields>::Type... f) {
+            new (self) T{From<Fields>::take(f)...};
+        });
 }
 
 // A kernel as a method of the runner. The call holds copies of its arguments, for a replay.
@@ -91,7 +92,8 @@ std::vector<std::string> runnable_isas() {
 
 nb::ndarray<nb::numpy, float> empty(Runner& runner, size_t rows, size_t cols) {
     Arena::Loan* loan = runner.lend(rows * cols * sizeof(float)).release();
-    const nb::capsule owner(loan, [](void* loan) noexcept { delete static_cast<Arena::Loan*>(loan); });
+    const nb::capsule owner(loan,
+                            [](void* loan) noexcept { delete static_cast<Arena::Loan*>(loan); });
     return {loan->data.get(), {rows, cols}, owner};
 }
 
@@ -122,7 +124,8 @@ void bind_types(nb::module_& module) {
         .def("at", &Matrix::at);
     bind_struct<Route, bool, bool, float, Floats, Index, Index, Index>(module, "Route");
     bind_struct<Batch, Ints, Ints, Ints, Ints, Index, Ints, Index, Index, Index>(module, "Batch");
-    bind_struct<Cache, char*, Index, Index, Index, Index, Index, Index, Index, bool>(module, "Cache");
+    bind_struct<Cache, char*, Index, Index, Index, Index, Index, Index, Index, bool>(module,
+                                                                                     "Cache");
     bind_struct<AttentionLayer, Cache, Index, float, Rows, Index, Floats, Floats, float>(
         module, "AttentionLayer");
     bind_struct<DeltaLayer, Index, Index, Index, Index, Rows, Floats, Floats, Index, Rows, Rows>(
@@ -163,10 +166,8 @@ NB_MODULE(_native, module) {
 
     nb::class_<Runner> runner(module, "Runner");
     runner
-        .def("__init__",
-             [](Runner* self, const std::string& isa, DType dtype, int threads) {
-                 new (self) Runner(isa_named(isa), dtype, threads);
-             })
+        .def("__init__", [](Runner* self, const std::string& isa, DType dtype,
+                            int threads) { new (self) Runner(isa_named(isa), dtype, threads); })
         .def("empty", empty)
         .def("begin_recording", &Runner::begin_recording)
         .def("end_recording", &Runner::end_recording)

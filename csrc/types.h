@@ -34,7 +34,8 @@ static constexpr Index round_up(Index n, Index unit) { return ceil_div(n, unit) 
 
 // Where element (k, column) of a panel lies, in elements.
 static constexpr Index panel_offset(DType dtype, Index k, Index column) {
-    return dtype == DType::bfloat16 ? (k & ~1) * kPanel + 2 * column + (k & 1) : k * kPanel + column;
+    return dtype == DType::bfloat16 ? (k & ~1) * kPanel + 2 * column + (k & 1)
+                                    : k * kPanel + column;
 }
 
 }  // namespace kvmesh

@@ -32,7 +32,8 @@ class PieceTask {
 public:
     static Index scratch_bytes(const Context& context, const AttentionLayer& op, Index queries) {
         const Cache& cache = op.cache;
-        const Index row = round_up(cache.key_dim, 16) + round_up(cache.value_dim, 16) + kScoreStride;
+        const Index row =
+            round_up(cache.key_dim, 16) + round_up(cache.value_dim, 16) + kScoreStride;
         const Index packed = cache.latent ? std::max(cache.keys_size(), cache.values_size()) : 0;
         return queries * op.group() * (row * sizeof(float) + sizeof(Softmax)) +
                packed * size_of(context.dtype);
@@ -40,8 +41,15 @@ public:
 
     PieceTask(const Context& context, const AttentionLayer& op, const Piece& piece,
               std::span<const Query> queries, Index head, char* scratch)
-        : context_(context), op_(op), cache_(op.cache), piece_(piece), queries_(queries), head_(head),
-          group_(op.group()), rows_(queries.size() * group_), size_(size_of(context.dtype)) {
+        : context_(context),
+          op_(op),
+          cache_(op.cache),
+          piece_(piece),
+          queries_(queries),
+          head_(head),
+          group_(op.group()),
+          rows_(queries.size() * group_),
+          size_(size_of(context.dtype)) {
         const Index width = round_up(cache_.value_dim, 16), depth = round_up(cache_.key_dim, 16);
         sums_ = {reinterpret_cast<float*>(scratch), rows_, width, width};
         scores_ = {sums_[rows_], rows_, kRound, kScoreStride};
@@ -77,7 +85,8 @@ private:
         // Only the last run of a round may end inside a panel.
         while (width < kRound && width % kPanel == 0 && first_key + width < piece_.last_key) {
             const Index key = first_key + width, offset = key % cache_.block;
-            const Index keys = std::min({cache_.block - offset, kRound - width, piece_.last_key - key});
+            const Index keys =
+                std::min({cache_.block - offset, kRound - width, piece_.last_key - key});
             runs[count++] = {block_of(key), offset, keys, width};
             width += keys;
         }
@@ -87,7 +96,9 @@ private:
         return first_key + width;
     }
 
-    const char* block_of(Index key) const { return cache_.at(piece_.slots[key / cache_.block], head_); }
+    const char* block_of(Index key) const {
+        return cache_.at(piece_.slots[key / cache_.block], head_);
+    }
 
     void score(const Run& run) {
         const Index stride = cache_.key_panel() * size_, panels = ceil_div(run.count, kPanel);
@@ -96,8 +107,8 @@ private:
             const Index row_bytes = cache_.key_dim * size_;
             for (Index panel = 0; panel < panels; ++panel) {
                 const Index first = panel * kPanel;
-                pack_columns(context_.dtype, run.block + (run.offset + first) * row_bytes, row_bytes,
-                             std::min(kPanel, run.count - first), cache_.key_dim,
+                pack_columns(context_.dtype, run.block + (run.offset + first) * row_bytes,
+                             row_bytes, std::min(kPanel, run.count - first), cache_.key_dim,
                              packed_ + panel * stride);
             }
             keys = packed_;
@@ -173,7 +184,8 @@ private:
                 const float factor = 1 / softmax_[row].total;
                 for (Index i = 0; i < dim; ++i) to[i] = sums[i] * factor;
             } else {
-                const Index at = (piece_.first_partial + row / group_) * op_.heads + query_head(row);
+                const Index at =
+                    (piece_.first_partial + row / group_) * op_.heads + query_head(row);
                 partials.softmax(at) = softmax_[row];
                 std::copy_n(sums, dim, partials.values(at));
             }
@@ -215,7 +227,8 @@ void merge(const AttentionLayer& op, const Plan& plan, const Partials& partials,
 
 }  // namespace
 
-void attend(Context& context, Rows queries, const AttentionLayer& op, const Batch& batch, Rows out) {
+void attend(Context& context, Rows queries, const AttentionLayer& op, const Batch& batch,
+            Rows out) {
     const Plan plan(op, batch, context.pool.size());
     const Index pieces = plan.pieces.size();
     const Partials partials{context.first.rows(plan.next_partial.size() * op.heads,

@@ -5,7 +5,8 @@
 
 namespace kvmesh {
 
-// One layer's blocks. A block of keys and values is two runs of panels, which products read in place:
+// One layer's blocks. A block of keys and values is two runs of panels, which products read in
+// place:
 //   keys:    tokens are the columns, and the head's dimensions the depth
 //   values:  dimensions are the columns, and the tokens the depth
 // A block of a latent, which serves as both, is [block, key_dim] and is packed as it is read.
@@ -15,7 +16,9 @@ struct Cache {
     Index block, heads, key_dim, value_dim;
     bool latent;
 
-    char* at(Index slot, Index head) const { return data + slot * slot_stride + head * head_stride; }
+    char* at(Index slot, Index head) const {
+        return data + slot * slot_stride + head * head_stride;
+    }
 
     // These count values.
     Index key_panel() const { return round_up(key_dim, 2) * kPanel; }

@@ -24,8 +24,9 @@ Plan::Plan(const AttentionLayer& op, const Batch& batch, int threads)
         }
         for (Index first = 0; first < count; first += most_queries) {
             const Index last = std::min(count, first + most_queries);
-            pieces.push_back({Index(queries.size()), last - first, batch.slots(batch.rows[sequence]),
-                              op.first_seen(start + first), start + last});
+            pieces.push_back({Index(queries.size()), last - first,
+                              batch.slots(batch.rows[sequence]), op.first_seen(start + first),
+                              start + last});
             for (Index i = first; i < last; ++i) {
                 queries.push_back({int32_t(batch.query_starts[sequence] + i), int32_t(start + i)});
             }

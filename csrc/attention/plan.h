@@ -38,7 +38,8 @@ struct Plan {
     std::vector<int32_t> first_partial, next_partial;
 
 private:
-    void add_decodes(const AttentionLayer&, const Batch&, std::span<int32_t> sequences, Index block);
+    void add_decodes(const AttentionLayer&, const Batch&, std::span<int32_t> sequences,
+                     Index block);
     void split(Index block_size, Index parts);
     void link_partials(Index tokens);
 };

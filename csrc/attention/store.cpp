@@ -82,7 +82,8 @@ void store_tokens(Context& context, Rows queries, Rows fresh, const AttentionLay
             const float* key = fresh[token] + head * dim;
             narrow(context.dtype, key, rounded, dim);
             narrow(context.dtype, key + cache.heads * dim, rounded + row_bytes, dim);
-            write(cache, rounded, cache.at(slot, head), offset, !to_come || offset + 1 == cache.block);
+            write(cache, rounded, cache.at(slot, head), offset,
+                  !to_come || offset + 1 == cache.block);
         }
     });
 }

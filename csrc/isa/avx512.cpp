@@ -41,7 +41,9 @@ struct Paired {
     static constexpr Index bytes = 64, operand_bytes = 4;
 
     static Weights weights(const char* w, int, int) { return (Weights)V::load((const float*)w); }
-    static Weights operand(const char* a, int) { return (Weights)_mm512_set1_epi32(*(const int*)a); }
+    static Weights operand(const char* a, int) {
+        return (Weights)_mm512_set1_epi32(*(const int*)a);
+    }
     static V::F add_product(Weights a, Weights w, V::F sum) { return _mm512_dpbf16_ps(sum, a, w); }
 };
 

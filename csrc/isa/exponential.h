@@ -51,18 +51,25 @@ float softmax(float* scores, Index width, Index first, Index last, float scale, 
 }
 
 template <class V>
-void gate(const float* gate, const float* up, float* out, Index count, Activation activation) {
+KVMESH_INLINE typename V::F activate(typename V::F x, Activation activation) {
     constexpr float log2_e = 1.44269504f;
-    for (Index i = 0; i < count; i += V::lanes) {
-        const auto x = V::load(gate + i);
-        auto argument = x;
-        if (activation == Activation::gelu_tanh) {  // (1 + tanh(y)) / 2 is sigmoid(2 y)
-            argument = x * V::fma(x * x, V::set(0.0713548163f), V::set(1.59576912f));
+    auto argument = x;
+    if (activation == Activation::gelu_tanh) {  // (1 + tanh(y)) / 2 is sigmoid(2 y)
+        argument = x * V::fma(x * x, V::set(0.0713548163f), V::set(1.59576912f));
+    }
+    const auto exponent = V::min(V::set(126), argument * V::set(-log2_e));
+    const auto numerator = activation == Activation::sigmoid ? V::set(1) : x;
+    return numerator / (V::set(1) + power_of_two<V>(exponent));
+}
+
+template <class V>
+void gate(Rows gates, const float* up, Rows out, Activation activation) {
+    for (Index row = 0; row < gates.rows; ++row) {
+        for (Index column = 0; column < gates.cols; column += V::lanes) {
+            const Index at = row * gates.stride + column;
+            const auto result = activate<V>(V::load(gates.data + at), activation);
+            V::store(out.data + row * out.stride + column, up ? result * V::load(up + at) : result);
         }
-        const auto exponent = V::min(V::set(126), argument * V::set(-log2_e));
-        auto result = activation == Activation::sigmoid ? V::set(1) : x;
-        result /= V::set(1) + power_of_two<V>(exponent);
-        V::store(out + i, up ? result * V::load(up + i) : result);
     }
 }
 

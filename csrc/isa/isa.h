@@ -38,8 +38,9 @@ struct Isa {
     // Returns the factor by which sums over earlier keys shrink.
     float (*softmax)(float* scores, Index width, Index first, Index last, float scale, Softmax&);
 
-    // out = activation(gate) * up over `count` values (a multiple of 16). `up` may be null.
-    void (*gate)(const float* gate, const float* up, float* out, Index count, Activation);
+    // out = activation(gates) * up, whose width is a multiple of 16. `up` has the stride of
+    // `gates`, or is null.
+    void (*gate)(Rows gates, const float* up, Rows out, Activation);
 
     // Round `count` values (a multiple of 16), in place or not. Null if no operand is bfloat16.
     void (*to_bfloat16)(const float* from, void* to, Index count);

@@ -19,9 +19,12 @@ struct StripRow {
     Eight parts[kStrip / 8];
 };
 
+// Copy `count` floats between strips and plain rows; a whole strip takes no call.
 void copy_strip_row(void* to, const void* from, Index count) {
-    count == kStrip ? std::memcpy(to, from, sizeof(StripRow))
-                    : std::memcpy(to, from, count * sizeof(float));
+    if (count < kStrip) return void(std::memcpy(to, from, count * sizeof(float)));
+    for (int n = 0; n < kStrip / 8; ++n) {
+        static_cast<Eight*>(to)[n] = static_cast<const Eight*>(from)[n];
+    }
 }
 
 // One token: S <- decay * S;  u = beta * (v - k S);  S <- S + outer(k, u);  returns q S.
@@ -56,19 +59,24 @@ class HeadTask {
 public:
     static Index scratch_bytes(const DeltaLayer& op) {
         const Index rows = 2 * op.taps.cols + 2 * kChunk;
-        return (rows * padded_channels(op) + op.key_dim * kStrip) * sizeof(float);
+        const Index strips = (op.key_dim + 1) * round_up(op.value_dim, kStrip);
+        return (rows * padded_channels(op) + strips) * sizeof(float);
     }
 
     HeadTask(const Isa& isa, const DeltaLayer& op, Index head, Index slot, char* scratch)
-        : isa_(isa), op_(op), head_(head), group_(op.value_heads / op.key_heads),
-          channels_(2 * op.key_dim + group_ * op.value_dim), past_(op.taps.cols - 1),
+        : isa_(isa),
+          op_(op),
+          head_(head),
+          group_(op.value_heads / op.key_heads),
+          channels_(2 * op.key_dim + group_ * op.value_dim),
+          past_(op.taps.cols - 1),
           history_(op.history[slot * op.key_heads + head]),
           states_(op.states[slot * op.key_heads + head]) {
         const Index width = padded_channels(op);
         taps_ = {reinterpret_cast<float*>(scratch), past_ + 1, width, width};
         line_ = {taps_[taps_.rows], past_ + kChunk, width, width};
         mixed_ = {line_[line_.rows], kChunk, width, width};
-        strip_ = reinterpret_cast<StripRow*>(mixed_[kChunk]);
+        strips_ = reinterpret_cast<StripRow*>(mixed_[kChunk]);
     }
 
     void run(Rows qkv, Rows a, Rows b, bool fresh, Rows out) {
@@ -123,7 +131,7 @@ private:
                 const float *tap = taps_[lag], *input = line_[token + lag];
                 for (Index i = 0; i < channels_; ++i) mixed[i] += tap[i] * input[i];
             }
-            isa_.gate(mixed, nullptr, mixed, mixed_.cols, Activation::silu);
+            isa_.gate(mixed_.slice(token, 1), nullptr, mixed_.slice(token, 1), Activation::silu);
             const float q = 1 / std::sqrt((sum_of_squares(mixed, dim) + 1e-6f) * dim);
             const float k = 1 / std::sqrt(sum_of_squares(mixed + dim, dim) + 1e-6f);
             for (Index i = 0; i < dim; ++i) mixed[i] *= q, mixed[dim + i] *= k;
@@ -141,20 +149,33 @@ private:
             betas[token] = 1 / (1 + std::exp(-b[token][head]));
         }
         const Rows state{states_ + g * key_dim * value_dim, key_dim, value_dim, value_dim};
-        // Strips jump through the state, which the hardware's prefetcher would not follow.
-        for (Index i = 0; i < key_dim * value_dim; i += 16) __builtin_prefetch(state.data + i, 1, 2);
-        for (Index first = 0; first < value_dim; first += kStrip) {
-            const Index count = std::min(kStrip, value_dim - first);
-            if (count < kStrip) std::fill_n(strip_, key_dim, StripRow{});
-            for (Index i = 0; i < key_dim; ++i) copy_strip_row(strip_ + i, state[i] + first, count);
+        const auto each_strip = [&](auto visit) {
+            for (Index first = 0; first < value_dim; first += kStrip) {
+                visit(strips_ + first / kStrip * (key_dim + 1), first,
+                      std::min(kStrip, value_dim - first));
+            }
+        };
+        // The state itself is read and written in order, as it comes from memory.
+        for (Index i = 0; i < key_dim; ++i) {
+            each_strip([&](StripRow* strip, Index first, Index count) {
+                if (count < kStrip) strip[i] = {};
+                copy_strip_row(strip + i, state[i] + first, count);
+            });
+        }
+        each_strip([&](StripRow* strip, Index first, Index count) {
             for (Index token = 0; token < a.rows; ++token) {
                 const float *q = mixed_[token], *k = q + key_dim;
                 StripRow v = {};
                 copy_strip_row(&v, k + key_dim + g * value_dim + first, count);
-                const StripRow result = advance(strip_, key_dim, q, k, v, decays[token], betas[token]);
+                const StripRow result =
+                    advance(strip, key_dim, q, k, v, decays[token], betas[token]);
                 copy_strip_row(out[token] + head * value_dim + first, &result, count);
             }
-            for (Index i = 0; i < key_dim; ++i) copy_strip_row(state[i] + first, strip_ + i, count);
+        });
+        for (Index i = 0; i < key_dim; ++i) {
+            each_strip([&](StripRow* strip, Index first, Index count) {
+                copy_strip_row(state[i] + first, strip + i, count);
+            });
         }
     }
 
@@ -162,10 +183,10 @@ private:
     const DeltaLayer& op_;
     const Index head_, group_, channels_, past_;
     float *const history_, *const states_;
-    Rows taps_;   // [width, channels]
-    Rows line_;   // the convolution's inputs: `past_` earlier ones, then the chunk's
-    Rows mixed_;  // its outputs
-    StripRow* strip_;
+    Rows taps_;         // [width, channels]
+    Rows line_;         // the convolution's inputs: `past_` earlier ones, then the chunk's
+    Rows mixed_;        // its outputs
+    StripRow* strips_;  // one value head's state; a spare row after each keeps cache sets apart
 };
 
 }  // namespace

@@ -8,7 +8,8 @@
 namespace kvmesh {
 namespace {
 
-// Marks an entry as taken. Merits are kept above it, so that NaN logits still give distinct experts.
+// Marks an entry as taken. Merits are kept above it, so that NaN logits still give distinct
+// experts.
 constexpr float kTaken = -INFINITY, kWorst = -3e38f;
 
 Index take_best(float* merits, Index count, float* merit = nullptr) {
@@ -101,7 +102,8 @@ void experts(Context& context, Rows x, const Matrix& gate_up, const Matrix& down
         std::fill_n(sums, out.cols, 0.0f);
         for (Index i = 0; i < top; ++i) {
             const float *result = results[places[token * top + i]], share = shares[token][i];
-            for (Index column = 0; column < out.cols; ++column) sums[column] += share * result[column];
+            for (Index column = 0; column < out.cols; ++column)
+                sums[column] += share * result[column];
         }
     });
 }

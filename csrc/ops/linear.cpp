@@ -1,7 +1,6 @@
 #include "ops/linear.h"
 
 #include <algorithm>
-#include <cstring>
 
 #include "ops/panels.h"
 
@@ -71,17 +70,21 @@ void stage_operands(Context& context, std::span<const Job> jobs, std::span<Cut> 
 // Add the bias to `sums`, which start at panel `panel`, apply the gate, and write them to `out`.
 void finish(const Context& context, const Matrix& weight, Activation activation, Rows sums,
             Index panel, Rows out) {
-    const Index column = (weight.gated ? panel / 2 : panel) * kPanel;
-    const Index count = std::min(weight.gated ? sums.cols / 2 : sums.cols, weight.out - column);
-    for (Index row = 0; row < sums.rows; ++row) {
-        float* values = sums[row];
-        if (weight.bias) {
-            for (Index i = 0; i < sums.cols; ++i) values[i] += weight.bias[panel * kPanel + i];
+    for (Index row = 0; weight.bias && row < sums.rows; ++row) {
+        for (Index i = 0; i < sums.cols; ++i) sums[row][i] += weight.bias[panel * kPanel + i];
+    }
+    const Index step = weight.gated ? 2 : 1;
+    for (Index i = 0; i * kPanel < sums.cols; i += step) {
+        const Rows part = sums.columns(i * kPanel, kPanel);
+        const Index column = (panel + i) / step * kPanel;
+        const Rows target = out.columns(column, std::min(kPanel, weight.out - column));
+        const bool whole = target.cols == kPanel;
+        if (weight.gated) {
+            context.isa.gate(part, part.data + kPanel, whole ? target : part, activation);
+            if (whole) continue;
         }
-        for (Index i = 0; weight.gated && i < sums.cols; i += 2 * kPanel) {
-            context.isa.gate(values + i, values + i + kPanel, values + i / 2, kPanel, activation);
-        }
-        std::memcpy(out[row] + column, values, count * sizeof(float));
+        for (Index row = 0; row < sums.rows; ++row)
+            std::copy_n(part[row], target.cols, target[row]);
     }
 }
 
@@ -91,7 +94,8 @@ void run_task(const Context& context, const Job& job, const Cut& cut, Index task
     const Index row = task / cut.tasks_across * cut.rows;
     const Index rows = std::min(cut.rows, job.out.rows - row);
     // A gate's panel stays with the one that it gates, and tall tiles take panels in pairs.
-    const Index unit = weight.gated || cut.rows > 1 ? 2 : 1, units = ceil_div(weight.panels(), unit);
+    const Index unit = weight.gated || cut.rows > 1 ? 2 : 1,
+                units = ceil_div(weight.panels(), unit);
     const auto edge = [&](Index i) {
         return std::min(units * i / cut.tasks_across * unit, weight.panels());
     };

@@ -109,9 +109,9 @@ void pack_columns(DType dtype, const char* rows, Index stride, Index count, Inde
 
 void pack_depth(DType dtype, const char* rows, Index stride, Index count, Index width, char* panels,
                 Index panel_stride) {
-    constexpr decltype(&pack_depth_as<DType::float32>) by_type[] = {
-        pack_depth_as<DType::bfloat16>, pack_depth_as<DType::float16>,
-        pack_depth_as<DType::float32>};
+    constexpr decltype(&pack_depth_as<DType::float32>) by_type[] = {pack_depth_as<DType::bfloat16>,
+                                                                    pack_depth_as<DType::float16>,
+                                                                    pack_depth_as<DType::float32>};
     by_type[int(dtype)](rows, stride, count, width, panels, panel_stride);
 }
 

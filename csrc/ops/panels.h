@@ -7,7 +7,8 @@ namespace kvmesh {
 
 // Fill one panel whose columns are `count` (at most 16) rows of `depth` values, `stride` bytes
 // apart. The other columns, and the padding of the depth, become zeros.
-void pack_columns(DType dtype, const char* rows, Index stride, Index count, Index depth, char* panel);
+void pack_columns(DType dtype, const char* rows, Index stride, Index count, Index depth,
+                  char* panel);
 
 // Fill panels, `panel_stride` bytes apart, whose depth runs over `count` rows of `width` values.
 // The padding of the depth becomes zeros; the columns past `width` are left alone.

@@ -59,7 +59,8 @@ void gate(Context& context, Rows x, Rows gates, Activation activation, Rows out)
     context.pool.for_rows(x.rows, x.cols, [&](Index row, int thread) {
         float* factors = reinterpret_cast<float*>(context.local[thread].data());
         std::fill(std::copy_n(gates[row], gates.cols, factors), factors + padded, 0.0f);
-        context.isa.gate(factors, nullptr, factors, padded, activation);
+        const Rows line{factors, 1, padded, padded};
+        context.isa.gate(line, nullptr, line, activation);
         if (gates.cols == 1) {
             for (Index i = 0; i < x.cols; ++i) out[row][i] = x[row][i] * factors[0];
         } else {

@@ -9,7 +9,10 @@ namespace kvmesh {
 
 struct Context {
     Context(const Isa& isa, DType dtype, int threads)
-        : isa(isa), dtype(dtype), operand(isa.operand[int(dtype)]), pool(threads),
+        : isa(isa),
+          dtype(dtype),
+          operand(isa.operand[int(dtype)]),
+          pool(threads),
           local(pool.size()) {}
 
     void multiply(const Product& product) const { isa.multiply[int(dtype)](product); }

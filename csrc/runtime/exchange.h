@@ -17,7 +17,9 @@ public:
 
     // `memory` starts as zeros, and `pids` has each rank's process.
     Exchange(char* memory, int rank, std::vector<int> pids, double timeout_seconds)
-        : seats_(reinterpret_cast<Seat*>(memory)), rank_(rank), pids_(std::move(pids)),
+        : seats_(reinterpret_cast<Seat*>(memory)),
+          rank_(rank),
+          pids_(std::move(pids)),
           timeout_(timeout_seconds) {}
 
     void all_reduce(float* values, Index count);
