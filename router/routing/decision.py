@@ -15,7 +15,9 @@ class Candidate(Struct, gc=False):
     expected: int  # tokens cached there once this gateway's requests in flight are prefilled
     requests: float  # running and waiting
     queued_tokens: float
+    fullness: float  # of the device pool, were all those requests running; may be over 1
     pull_from: str | None = None
+    set_aside: bool = False  # chosen for its long queue, to spare the others under overload
     first_token: float = 0.0  # predicted seconds
     cost: float = 0.0  # the policy's score, in its own unit; the least wins
 

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 
 from cluster.layout import CacheLayout
 from cluster.messages import Load
+from router.routing.decision import Decision
 
 
 @dataclass(slots=True, eq=False)
@@ -15,10 +16,12 @@ class Flight:
     group: "GroupView"
     number: int  # among the `Submit`s of the connection, from 0
     sequences: int
-    new_tokens: int
+    new_tokens: int  # to compute
+    room: int  # tokens of the device pool that it is to take
     blocks: list[bytes]  # the hashes of its prompt
-    promised: list[bytes]  # those that the group lacked; empty once it is prefilled
+    promised: list[bytes]  # those that the group lacked
     unreported: bool = True
+    prefilled: bool = False
     active: bool = True
 
 
@@ -47,6 +50,7 @@ class GroupView:
         self.unreported_tokens = 0
         self.promised = BlockCounter()
         self._sent = 0
+        self._unstarted = self._unstarted_room = 0  # of the flights that are not prefilled
         self._unreported: deque[Flight] = deque()
 
     def observe(self, load: Load, submits: int | None) -> None:
@@ -62,20 +66,39 @@ class GroupView:
             return matched_len
         return size * bisect_left(blocks, True, first, key=lambda block: block not in promised)
 
-    def send(self, blocks: list[bytes], matched_len: int, new_tokens: int, choices: int) -> Flight:
-        promised = blocks[matched_len // self.layout.block_size :]
-        flight = Flight(self, self._sent, choices, new_tokens, blocks, promised)
+    def fullness(self, waiting: float) -> float:
+        """The share of the pool that is leased, or wanted by `waiting` requests like our own."""
+        wanted = waiting * self._unstarted_room / self._unstarted if self._unstarted else 0
+        return (self.load.blocks.leased * self.layout.block_size + wanted) / self.pool_tokens
+
+    def send(self, decision: Decision) -> Flight:
+        matched_len = decision.chosen.match.matched_len
+        blocks = decision.prompt.hashes(self.layout).blocks
+        flight = Flight(
+            group=self,
+            number=self._sent,
+            sequences=decision.choices,
+            new_tokens=decision.new_tokens,
+            room=decision.prompt_len - (decision.chosen.expected - matched_len),
+            blocks=blocks,
+            promised=blocks[matched_len // self.layout.block_size :],
+        )
         self._sent += 1
         self._unreported.append(flight)
-        self.own_sequences += choices
-        self.unreported_sequences += choices
-        self.unreported_tokens += new_tokens
-        self.promised.update(promised)
+        self.own_sequences += flight.sequences
+        self.unreported_sequences += flight.sequences
+        self.unreported_tokens += flight.new_tokens
+        self._unstarted += flight.sequences
+        self._unstarted_room += flight.room
+        self.promised.update(flight.promised)
         return flight
 
     def prefilled(self, flight: Flight) -> None:
-        self.promised.release(flight.promised)
-        flight.promised = []
+        if not flight.prefilled:
+            flight.prefilled = True
+            self._unstarted -= flight.sequences
+            self._unstarted_room -= flight.room
+            self.promised.release(flight.promised)
 
     def finish(self, flight: Flight) -> None:
         flight.active = False

@@ -1,21 +1,28 @@
 """The `kvmesh` policy: send a request where it waits least and delays the others least.
 
-A candidate's cost, in seconds, is the sum of
-- the prefill that is queued there, and any wait for memory or a batch row;
-- the time to bring cached blocks to the device, from a lower tier or from a peer;
-- the request's own prefill, once for itself and once for each sequence that it stalls;
-- the time that it and the sequences there add to each other's decode steps.
+A candidate's cost, in seconds, adds up
+- the request's own wait: for the prefill queued there, for its cached blocks, for its own prefill;
+- the delay to others: its prefill holds up whoever comes next, and its prefill, transfers and
+  decoding slow the sequences that are there already;
+- memory: its prompt, weighed by how full the pool is, and any room that is lacking.
+
+Nearly equal loads count as equal, so that among them even a short match decides.
 """
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from cluster.index import NO_MATCH
 from router.routing.decision import Candidate
 from router.routing.policy import Policy, Situation
+from router.routing.triage import Triage
 
-# Loads this close to the lightest count as equal, so that even a short match decides among them.
+# A delay between tokens, against one before the first: a stream that has begun hides a pause.
+_STREAM_WEIGHT = 0.25
+# Waiting for a token's room to be given back, against waiting for a token's prefill.
+_LACKING_WEIGHT = 0.25
 _COMPARABLE_REQUESTS = 2
-# A reply's length is unknown; `max_tokens` is mostly far above it.
+_COMPARABLE_FULLNESS = 0.1
+# A reply's length is unknown, and `max_tokens` is mostly far above it.
 _TYPICAL_OUTPUT = 128
 # Decoding a token costs one token's prefill, and as much again for each this many of context.
 _CONTEXT_PER_PREFILL_TOKEN = 600
@@ -27,32 +34,50 @@ _COMMON_OPENING = 0.3
 class LeastDelay(Policy):
     name = "kvmesh"
     pulls: bool = True
+    triage: bool = True
+    _triage: Triage = field(default_factory=Triage, init=False, repr=False, compare=False)
 
     def score(self, situation: Situation) -> None:
         candidates, speeds, length = situation.candidates, situation.speeds, situation.prompt_len
         sources = _sources(situation) if self.pulls else {}
-        lightest = min(candidate.requests for candidate in candidates)
-        comparable = lightest + _COMPARABLE_REQUESTS
+        output = min(situation.max_tokens or _TYPICAL_OUTPUT, _TYPICAL_OUTPUT) * situation.choices
+        decode_tokens = output * (1 + length / _CONTEXT_PER_PREFILL_TOKEN)
+        crowding = _STREAM_WEIGHT * decode_tokens / speeds.prefill
+        if any(2 * match.matched_len > length for match in situation.matches.values()):
+            crowding += speeds.step_seconds  # spreads a warm prefix, but not one in the making
+
         waits = [situation.wait_seconds(candidate) for candidate in candidates]
-        comparable_wait = min(waits) + speeds.step_seconds
-        output = min(situation.max_tokens or _TYPICAL_OUTPUT, _TYPICAL_OUTPUT)
-        decode = output * (1 + length / _CONTEXT_PER_PREFILL_TOKEN) / speeds.prefill
+        lightest = min(candidate.requests for candidate in candidates)
+        usual_wait = min(waits) + speeds.step_seconds
+        usual_requests = lightest + _COMPARABLE_REQUESTS
+        usual_fullness = min(candidate.fullness for candidate in candidates) + _COMPARABLE_FULLNESS
 
         for candidate, wait in zip(candidates, waits, strict=True):
-            layout = situation.groups[candidate.group].layout
-            source = sources.get((layout.fingerprint, layout.block_size))
+            group = situation.groups[candidate.group]
+            source = sources.get((group.layout.fingerprint, group.layout.block_size))
             cached, transfer = _cheapest_reuse(situation, candidate, source)
             prefill = (length - cached) / speeds.prefill
-            sharing = max(candidate.requests, comparable)
             candidate.first_token = wait + transfer + prefill + speeds.step_seconds
+
+            sharing = max(candidate.requests, usual_requests)
+            # With no batch row free, it waits for its share of the running sequences to end.
+            ahead = max(0, candidate.requests + 1 - group.max_num_seqs) / group.max_num_seqs
+            memory = max(candidate.fullness, usual_fullness) * length
+            memory += _LACKING_WEIGHT * situation.lacking_tokens(candidate)
             candidate.cost = (
-                max(wait, comparable_wait)
+                max(wait, usual_wait)
+                + ahead * output * speeds.step_seconds
                 + transfer
-                + prefill * (1 + sharing)
-                + 2 * decode * (sharing - comparable)
+                + 2 * prefill
+                + _STREAM_WEIGHT * sharing * (prefill + transfer)
+                + crowding * (sharing - usual_requests)
+                + memory / speeds.prefill
             )
         if not lightest and _is_stranger(situation):
             _level_idle(candidates)
+        if self.triage:
+            best = min(candidates, key=lambda candidate: candidate.cost)
+            self._triage.consider(situation, situation.new_tokens(best) + decode_tokens)
 
     def tie_break(self, candidate: Candidate) -> float:
         return candidate.requests

@@ -27,6 +27,18 @@ class Situation:
         rate = self.groups[candidate.group].load.rates.prefill
         return candidate.queued_tokens / (rate or self.speeds.prefill)
 
+    def lacking_tokens(self, candidate: Candidate) -> float:
+        """The room that a group's sequences must give back before this request can start."""
+        pool = self.groups[candidate.group].pool_tokens
+        return max(0, (candidate.fullness - 1) * pool + self.prompt_len)
+
+    def new_tokens(self, candidate: Candidate) -> int:
+        """The prompt tokens that a group would compute."""
+        lender = candidate.pull_from
+        return self.prompt_len - (
+            self.matches[lender].matched_len if lender else candidate.expected
+        )
+
 
 class Policy(ABC):
     name: ClassVar[str]

@@ -73,12 +73,14 @@ class Router:
             load, expected = group.load, match.matched_len
             if reuse and group.promised:
                 expected = group.expected(prompt.hashes(group.layout).blocks, expected)
+            waiting = load.waiting + gateways * group.unreported_sequences
             candidate = Candidate(
                 group_id,
                 match,
                 expected,
-                requests=load.running + load.waiting + gateways * group.unreported_sequences,
+                requests=load.running + waiting,
                 queued_tokens=load.queued_tokens + gateways * group.unreported_tokens,
+                fullness=group.fullness(waiting),
             )
             candidate.first_token = (
                 situation.wait_seconds(candidate)
@@ -91,17 +93,15 @@ class Router:
             raise ValueError("there is no group to choose from")
         policy.score(situation)
         chosen = min(candidates, key=lambda c: (c.cost, policy.tie_break(c), groups[c.group].turn))
-        cached = matches[chosen.pull_from].matched_len if chosen.pull_from else chosen.expected
-        return Decision(policy.name, chosen, candidates, prompt, choices, length - cached)
+        new_tokens = situation.new_tokens(chosen)
+        return Decision(policy.name, chosen, candidates, prompt, choices, new_tokens)
 
     def sent(self, decision: Decision) -> Flight:
         """Call once for each `Submit`, in the order in which they are written to the group."""
         group = self._groups[decision.group]
         self._turn += 1
         group.turn = self._turn
-        blocks = decision.prompt.hashes(group.layout).blocks
-        matched_len = decision.chosen.match.matched_len
-        flight = group.send(blocks, matched_len, decision.new_tokens, decision.choices)
+        flight = group.send(decision)
         self._policy.sent(flight)
         return flight
 

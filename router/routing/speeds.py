@@ -13,7 +13,7 @@ _PREFILL = 10_000.0
 _STEP_TOKENS = 100
 _HOST_RATIO = 8.0
 _DISK_RATIO = 4.0
-_PULL_RATIO = 2.0
+_PULL_RATIO = 4.0
 
 
 @dataclass(frozen=True, slots=True)

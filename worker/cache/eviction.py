@@ -2,7 +2,7 @@
 
 Time is counted in turnovers of the pool, not in seconds, so one rule fits every pool size and
 request rate. A span ranks by when it entered the pool, plus a turnover for each doubling of its
-uses, less one if it is a spare copy. So it is LRU among equals, and any head start runs out.
+uses, less two if it is a spare copy. So it is LRU among equals, and any head start runs out.
 """
 
 import heapq
@@ -10,7 +10,7 @@ from math import log2
 from typing import Generic, Protocol, TypeVar
 
 _MOST_USES = 256  # so a prefix that has gone cold stays for at most 8 turnovers more than a one-off
-_SPARE_TURNOVERS = 1.0
+_SPARE_TURNOVERS = 2.0
 _TURNOVER_SECONDS = 300.0  # stands in where there is no pool to count turnovers in
 
 
