@@ -1,0 +1,95 @@
+"""A simulation's findings, as JSON for programs and as a table for people."""
+
+from dataclasses import asdict, dataclass, fields
+
+from rich.console import Console
+from rich.table import Table
+
+from kvmesh.simulate.replay import Outcome
+from kvmesh.simulate.scenario import Scenario
+from kvmesh.simulate.study import Finding
+from kvmesh.trace import Trace
+
+
+@dataclass(frozen=True)
+class Report:
+    trace: Trace
+    scenario: Scenario
+    speed: float | None  # None if each row is at its own capacity
+    policies: list[Finding]
+    ablations: list[Finding]
+    single_lru_hit_rate: float
+
+    def as_json(self) -> dict[str, object]:
+        return {
+            "policies": [self._row(finding) for finding in self.policies],
+            "ablations": [self._row(finding) for finding in self.ablations],
+            "single_lru_hit_rate": self.single_lru_hit_rate,
+            "trace": {
+                "requests": len(self.trace.requests),
+                "seconds": self.trace.seconds,
+                "input_tokens": self.trace.input_tokens,
+            },
+            "scenario": asdict(self.scenario),
+        }
+
+    def _row(self, finding: Finding) -> dict[str, object]:
+        outcome = finding.outcome
+        row: dict[str, object] = {"policy": finding.setup.name}
+        if self.speed is None:
+            row["capacity"] = outcome.speed if outcome else 0.0
+        row |= asdict(outcome) if outcome else {field.name: None for field in fields(Outcome)}
+        return row | {"settings": finding.settings}
+
+    def print(self, console: Console) -> None:
+        trace, scenario = self.trace, self.scenario
+        targets = (
+            f"a first token in {scenario.first_token_seconds:g} s, then "
+            f"{scenario.token_seconds * 1000:g} ms a token"
+        )
+        console.print(
+            f"{len(trace.requests):,} requests over {trace.seconds:,.0f} s. Groups: "
+            f"{scenario.groups}, each with {scenario.device_tokens:,} tokens on the device and "
+            f"{scenario.host_tokens:,} on the host.\n"
+        )
+        console.print(self._table())
+        if self.speed is None:
+            console.print(
+                f"\nCapacity: the fastest replay at which {scenario.attainment:.0%} of the "
+                f"requests get {targets}."
+            )
+        else:
+            console.print(f"\nOn time: {targets}, at {self.speed:g}× the trace's speed.")
+        console.print(f"One LRU cache of the same total size hits {self.single_lru_hit_rate:.1%}.")
+        for finding in self.policies:
+            if finding.outcome and (share := finding.outcome.set_aside / len(trace.requests)):
+                console.print(
+                    f"At this speed {finding.setup.name} is overloaded: it lets the largest "
+                    f"{share:.1%} of the requests wait (see p99). To size a cluster for lasting "
+                    "load, use --no-triage."
+                )
+
+    def _table(self) -> Table:
+        table = Table(box=None, pad_edge=False)
+        table.add_column("Policy", no_wrap=True)
+        first = "Capacity" if self.speed is None else "On time"
+        for heading in (first, "Hits", "Pulled", "First token\np50", "p90", "p99"):
+            table.add_column(heading, justify="right")
+        for finding in self.policies:
+            table.add_row(finding.setup.name, *self._cells(finding.outcome))
+        if self.ablations:
+            table.add_row("\nParts of kvmesh", style="bold")
+        for finding in self.ablations:
+            table.add_row(finding.setup.name, *self._cells(finding.outcome))
+        return table
+
+    def _cells(self, outcome: Outcome | None) -> list[str]:
+        if outcome is None:
+            return ["none"]
+        first_token = (outcome.first_token_p50, outcome.first_token_p90, outcome.first_token_p99)
+        return [
+            f"{outcome.speed:#.3g}×" if self.speed is None else f"{outcome.attainment:.1%}",
+            f"{outcome.hit_rate:.1%}",
+            f"{outcome.pull_rate:.1%}",
+            *(f"{seconds:.{2 if seconds < 10 else 0}f} s" for seconds in first_token),
+        ]

@@ -1,0 +1,99 @@
+"""What to simulate for a question: one policy, or all of them with kvmesh's parts in turn."""
+
+import gc
+import math
+import multiprocessing
+import os
+import signal
+from collections.abc import Callable, Sequence
+from concurrent.futures import ProcessPoolExecutor, as_completed
+from dataclasses import dataclass, fields, is_dataclass
+
+from cluster.config import RoutingPolicyName
+from kvmesh.simulate.capacity import find_capacity
+from kvmesh.simulate.replay import Outcome, Replay, Setup
+from kvmesh.simulate.scenario import Scenario
+from kvmesh.trace import Trace
+from router.routing import Policy, create_policy
+from router.routing.least_delay import LeastDelay
+from router.routing.policies import OverlapCost, PrefixThreshold
+
+# The likeliest winners come first, since a variant that loses costs only one replay.
+_TUNED: dict[RoutingPolicyName, list[Policy]] = {
+    "prefix-threshold": [
+        PrefixThreshold(0.3, 64),  # SGLang's defaults
+        PrefixThreshold(0.5, 8),
+        PrefixThreshold(0.3, 8),
+        PrefixThreshold(0.5, 24),
+        PrefixThreshold(0.8, 64),
+        PrefixThreshold(0.1, math.inf),  # Ray Serve's
+    ],
+    "overlap-cost": [OverlapCost(weight) for weight in (16, 64, 4, 1)],
+}
+
+# Each adds one part to the one before; the whole `kvmesh` policy adds triage to the last.
+ABLATIONS = [
+    Setup("routing", LeastDelay(pulls=False, triage=False), lru=True),
+    Setup("routing + pulls", LeastDelay(triage=False), lru=True),
+    Setup("routing + pulls + eviction", LeastDelay(triage=False), lru=False),
+]
+
+
+@dataclass(frozen=True)
+class Finding:
+    setup: Setup
+    outcome: Outcome | None  # None if no speed meets the targets
+
+    @property
+    def settings(self) -> dict[str, float | None]:
+        """The policy's thresholds and switches; None for one that is turned off."""
+        policy = self.setup.policy
+        names = [f.name for f in fields(policy) if f.init] if is_dataclass(policy) else []
+        values = {name: getattr(policy, name) for name in names}
+        return {name: None if value == math.inf else value for name, value in values.items()}
+
+
+def variants(name: RoutingPolicyName, tuned: bool = False, triage: bool = True) -> list[Setup]:
+    """A policy as `kvmesh serve` runs it, or with `tuned`, each of the settings worth trying."""
+    if name == "kvmesh":
+        return [Setup(name, LeastDelay(triage=triage), lru=False)]
+    policies = _TUNED[name] if tuned and name in _TUNED else [create_policy(name)]
+    return [Setup(name, policy, lru=True) for policy in policies]
+
+
+def study(
+    trace: Trace,
+    scenario: Scenario,
+    contenders: Sequence[list[Setup]],
+    speed: float | None,
+    done: Callable[[], None],
+) -> list[Finding]:
+    """Each contender's capacity, or its replay at `speed`. They run side by side, one on a core."""
+    if len(contenders) == 1:
+        return [_examine(trace, scenario, contenders[0], speed)]
+    workers = min(len(contenders), _cores())
+    with ProcessPoolExecutor(workers, multiprocessing.get_context("spawn"), _prepare) as pool:
+        futures = [pool.submit(_examine, trace, scenario, setups, speed) for setups in contenders]
+        try:
+            for _ in as_completed(futures):
+                done()
+        finally:
+            pool.shutdown(cancel_futures=True)
+        return [future.result() for future in futures]
+
+
+def _examine(trace: Trace, scenario: Scenario, setups: list[Setup], speed: float | None) -> Finding:
+    if speed is None:
+        return Finding(*find_capacity(trace, scenario, setups))
+    return Finding(setups[0], Replay(trace, scenario, setups[0], speed).run())
+
+
+def _prepare() -> None:
+    signal.signal(signal.SIGINT, signal.SIG_DFL)  # so that Ctrl-C ends a worker at once, quietly
+    gc.set_threshold(100_000)  # a replay makes millions of objects, and almost no cycles
+
+
+def _cores() -> int:
+    if hasattr(os, "sched_getaffinity"):
+        return len(os.sched_getaffinity(0))
+    return os.cpu_count() or 1
