@@ -8,7 +8,7 @@ from itertools import chain
 from msgspec.structs import replace as amend
 
 from cluster.errors import RequestError
-from cluster.grammar import GrammarCompiler, OneOf
+from cluster.grammar import GrammarCompiler
 from cluster.request import GenerateRequest, Grammar, SamplingParams
 from router.api.fields import Constraint, GenerationFields
 from router.api.limits import ECHOED
@@ -180,8 +180,7 @@ class Planner:
         if form and chat.tool_choice.mode == "required":
             constraint = Constraint(form.required_rule(tools, parallel), "tools")
         elif form and answer:
-            either = OneOf(answer.rule, form.required_rule(tools, parallel))
-            constraint = Constraint(either, answer.param)
+            constraint = Constraint(form.either_rule(answer.rule, tools, parallel), answer.param)
         elif form and any(tool.strict for tool in tools):
             constraint = Constraint(form.optional_rule(tools, parallel), "tools")
         if constraint and rules.thinking:

@@ -5,10 +5,10 @@ A model whose template has no known format is made to write this, where a call i
 
 from collections.abc import Mapping, Sequence
 
-from cluster.grammar import OneOf, Regex, Rule
+from cluster.grammar import Json, OneOf, Regex, Rule
 from router.text.conversation import Tool
 from router.text.reader import Reader, Steps
-from router.text.tools.format import ToolFormat
+from router.text.tools.format import ToolFormat, arguments_schema
 from router.text.tools.json_calls import read_call_object
 
 
@@ -24,6 +24,19 @@ class BareJson(ToolFormat):
 
     def optional_rule(self, tools: Sequence[Tool], parallel: bool) -> Rule:
         return OneOf(Regex(r"\s*[^\s{](?s:.*)"), self.required_rule(tools, parallel))
+
+    def either_rule(self, answer: Rule, tools: Sequence[Tool], parallel: bool) -> Rule:
+        """One schema: llguidance cannot follow two grammars that start with the same brace."""
+        if not isinstance(answer, Json) or isinstance(answer.schema, bool):
+            return super().either_rule(answer, tools, parallel)
+        # With an id, a schema stays the root of its own references.
+        options = [{"$id": "urn:kvmesh:answer", **answer.schema}]
+        for place, tool in enumerate(tools):
+            arguments = {"$id": f"urn:kvmesh:tool{place}", **arguments_schema(tool)}
+            fields = {"name": {"const": tool.name}, self.arguments_key: arguments}
+            call = Tool(tool.name, parameters={"properties": fields, "required": list(fields)})
+            options.append(arguments_schema(call))
+        return Json({"anyOf": options, "x-guidance": answer.schema.get("x-guidance", {})})
 
     def read_calls(self, reader: Reader, tools: Mapping[str, Tool]) -> Steps[None]:
         while (yield from read_call_object(reader, tools)):

@@ -58,11 +58,15 @@ class ToolFormat(ABC):
         calls = Series(Until(self.trigger), self._calls_rule(tools, parallel))
         return OneOf(Regex("(?s:.*)"), calls)
 
+    def either_rule(self, answer: Rule, tools: Sequence[Tool], parallel: bool) -> Rule:
+        """A reply that is an `answer`, or nothing but calls."""
+        return OneOf(answer, self.required_rule(tools, parallel))
+
     def _calls_rule(self, tools: Sequence[Tool], parallel: bool) -> Rule:
         options = []
         for tool in tools:
             before, after = self.frame(tool.name)
-            options.append(series(before, self.arguments_rule(_arguments_schema(tool)), after))
+            options.append(series(before, self.arguments_rule(arguments_schema(tool)), after))
         call = OneOf(*options)
         if not parallel or self.separator is None:
             return series(self.opening, call, self.closing)
@@ -92,7 +96,7 @@ def parse_arguments(arguments: str) -> JsonObject:
         return {}
 
 
-def _arguments_schema(tool: Tool) -> JsonObject:
+def arguments_schema(tool: Tool) -> JsonObject:
     """A function takes the arguments that it names and no others, unless its schema says so."""
     schema = {"type": "object", **(tool.parameters or {"properties": {}})}
     named, required = schema.get("properties"), schema.get("required", [])

@@ -43,7 +43,9 @@ class QwenXml(ToolFormat):
         required = _alternatives(schema, schema)[0].get("required")
         for key, field in _properties(schema).items():
             values = [_value_rule(option, schema) for option in _alternatives(field, schema)]
-            part = series(f"<parameter={key}>\n", OneOf(*values))
+            # Any text covers the other options, which would capture a string that starts like one.
+            value = Until(_CLOSE) if Until(_CLOSE) in values else OneOf(*values)
+            part = series(f"<parameter={key}>\n", value)
             needed = isinstance(required, list) and key in required
             parts.append(part if needed else Repeat(part, 0, 1))
         return series(*parts)

@@ -222,6 +222,19 @@ def test_the_grammar_of_strict_tools_leaves_text_free_and_binds_calls(name, allo
     assert not allows(rule, written(name, ("note", {})))
 
 
+@every_format
+def test_a_grammar_of_calls_or_json_allows_both(name, allows):
+    fields = {key: {"$ref": "#/$defs/tag"} for key in ("name", "city")}
+    schema = {"properties": fields, "additionalProperties": False}
+    answer = Json({"type": "object", "$defs": {"tag": {"type": "string"}}, **schema})
+    either = CHATS[name].tool_format.either_rule(answer, list(TOOLS.values()), True)
+    for text in ('{"city": "Rome"}', '{"name": "Ada"}', '{"name":"note"}'):
+        assert allows(either, text)
+    assert not allows(either, '{"city": 5}')
+    assert allows(either, written(name, ("note", {"note": "", "tag": "a"})))
+    assert not allows(either, written(name, ("note", {"note": "", "tag": "Rome"})))
+
+
 def test_a_grammar_binds_the_answer_and_not_the_reasoning(allows):
     answer = Json({"type": "integer"})
     assert allows(MAY_THINK.before(answer), "<think>\nany {text\n</think>\n\n7")
