@@ -110,11 +110,11 @@ def strangers(sizes, rate):
 
 
 def test_triage_spares_most_requests_under_overload():
-    trace = strangers([1] * 14 + [2] * 4 + [4, 12], rate=22)  # 1.2 times what the groups can do
-    scenario = Scenario(groups=4, token_seconds=1)
+    trace = strangers([1] * 14 + [2] * 4 + [4, 12], rate=42)  # 1.17 times what the groups can do
+    scenario = Scenario(first_token_seconds=1, token_seconds=1)
     outcome = replay(trace, scenario)
     assert outcome.set_aside < 60
-    assert outcome.attainment > replay(trace, scenario, triage=False).attainment + 0.1
+    assert outcome.attainment > replay(trace, scenario, triage=False).attainment + 0.3
 
 
 @pytest.mark.parametrize(("sizes", "rate"), [([1] * 19 + [15], 2), ([2], 30)])
