@@ -48,7 +48,7 @@ class Instant:
     async def limits(self) -> ModelLimits:
         return self.known_limits()
 
-    async def generate(self, request: GenerateRequest) -> "Instant":
+    async def generate(self, request: GenerateRequest, admitted: bool = False) -> "Instant":
         self.prompt_tokens, self._left = len(request.prompt), request.sampling.max_tokens
         return self
 

@@ -117,7 +117,7 @@ class Run:
 
     async def start(self, backend: Backend) -> None:
         for request in self.plan.requests:
-            generation = await backend.generate(request)
+            generation = await backend.generate(request, admitted=bool(self.prompts))
             indexes = range(self._unfinished, self._unfinished + request.n)
             choices = [_Choice(index, Reply(self.tokenizer, self.plan.rules)) for index in indexes]
             self.prompts.append(Prompt(request, generation, choices))

@@ -116,7 +116,7 @@ class ScriptedBackend:
     async def limits(self):
         return self._limits
 
-    async def generate(self, request):
+    async def generate(self, request, admitted=False):
         if len(self.generations) == self.room:
             await self.when_full()
         generation = ScriptedGeneration(request, self._script, self._stride, self._cached)
