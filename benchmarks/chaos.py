@@ -6,6 +6,7 @@ Every answer must equal that of an undisturbed run, and nothing may be left over
 """
 
 import argparse
+import contextlib
 import itertools
 import os
 import random
@@ -14,9 +15,9 @@ import sys
 import threading
 import time
 from collections import Counter
+from collections.abc import Iterable
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
-from pathlib import Path
 from typing import Any
 
 import psutil
@@ -117,25 +118,33 @@ def memory(nodes: Nodes) -> dict[str, int]:
     return found
 
 
-def shared_memory() -> set[str]:
-    return {path.name for path in Path("/dev/shm").glob("*kvmesh*")}
+def shared_memory(pids: Iterable[int]) -> set[str]:
+    """The ranks' segments that those processes map. They have no file, so nothing else keeps one."""
+    segments = set()
+    for pid in pids:
+        with contextlib.suppress(psutil.NoSuchProcess):
+            segments |= {
+                m.path for m in psutil.Process(pid).memory_maps() if "memfd:kvmesh" in m.path
+            }
+    return segments
 
 
-def leaks(nodes: Nodes, server: Server, shared_before: set[str]) -> dict[str, int]:
+def leaks(nodes: Nodes, server: Server) -> dict[str, int]:
     groups = server.groups()
+    listed = {pid for group in groups for pid in pids_of(group)}
+    mapped = shared_memory(process.pid for process in nodes.processes())
     actors = nodes.pids_named("RankActor") | nodes.pids_named(":Group")
     return {
         "blocks": sum(group["blocks"]["leased"] for group in groups),
         "sequences": sum(group["running"] + group["waiting"] for group in groups),
-        "processes": len(actors - {pid for group in groups for pid in pids_of(group)}),
+        "processes": len(actors - listed),
         "placement groups": nodes.placement_groups() - len(groups),
-        "shared memory files": len(shared_memory() - shared_before),
+        "shared memory segments": len(mapped - shared_memory(listed)),
     }
 
 
 def run(nodes: Nodes, server: Server, minutes: float, seed: int, users: int) -> bool:
     chance, tally, done = random.Random(seed), Tally(), threading.Event()
-    shared_before = shared_memory()
     cases = [(case, server.complete(**case).text) for case in make_cases(chance, 48)]
     faults = itertools.chain.from_iterable(
         chance.sample(FAULTS, len(FAULTS)) for _ in itertools.count()
@@ -157,12 +166,8 @@ def run(nodes: Nodes, server: Server, minutes: float, seed: int, users: int) -> 
     elapsed, late = time.monotonic() - started, memory(nodes)
     early = early or late
     settled_by = time.monotonic() + 60
-    wait_until(
-        lambda: (
-            not any(leaks(nodes, server, shared_before).values()) or time.monotonic() > settled_by
-        )
-    )
-    leaked = leaks(nodes, server, shared_before)
+    wait_until(lambda: not any(leaks(nodes, server).values()) or time.monotonic() > settled_by)
+    leaked = leaks(nodes, server)
 
     outcomes = Counter(tally.outcomes)
     print(f"\n{elapsed:.0f} s, seed {seed}, {users} users")

@@ -1,7 +1,7 @@
 """Throughput at ten times capacity, beside the peak of the same server.
 
-The peak is the best of two closed loops. Then requests arrive at ten times that rate, whether or not
-earlier ones have ended. Each must get an answer or a 429.
+The peak is the best of two closed loops. Then requests arrive at ten times that rate, whether or
+not earlier ones have ended. Each must get an answer or a 429.
 
     python -m benchmarks.overload --seconds 60
 """

@@ -127,7 +127,7 @@ class ServeConfig(BaseModel):
     """The key for /admin. Also read from KVMESH_ADMIN_KEY. Unset: the API key."""
 
     log_level: Literal["debug", "info", "warning", "error"] = "info"
-    """The least severe log lines to write."""
+    """The least severe log lines to write; debug adds tracebacks and Ray's own lines."""
     log_format: Literal["text", "json"] = "text"
     """Plain lines, or one JSON object a line."""
 

@@ -94,27 +94,32 @@ class Deployment:
 
     def _wait_until_ready(self, stop_asked: Callable[[], bool]) -> list[GroupRecord] | None:
         last_busy = time.monotonic()
+        loaded: set[str] = set()
         while not stop_asked():
-            if failure := self._registry.failure():
-                raise StartupError(failure)
             status, groups = self._status(), self._registry.groups()
-            if status.status is ApplicationStatus.DEPLOY_FAILED:
-                messages = [status.message, *(d.message for d in status.deployments.values())]
-                raise StartupError(max(messages, key=len).strip().splitlines()[-1])
-            ready = [group for group in groups if group.listing.state is GroupState.READY]
-            running = status.status is ApplicationStatus.RUNNING
-            # With a short downscale delay, the first group may already be retiring.
-            if running and (ready or groups or self._config.initial_groups == 0):
+            self._raise_failure(status)
+            starting = [group for group in groups if group.listing.state is GroupState.STARTING]
+            # Remembered, since with a short downscale delay the first group is soon gone again.
+            loaded |= {group.listing.id for group in groups if group not in starting}
+            enough = len(loaded) >= self._config.initial_groups
+            if enough and status.status is ApplicationStatus.RUNNING:
                 self._wait_for_health()
-                return ready
-            if starting := [group for group in groups if group not in ready]:
+                return [group for group in groups if group.listing.state is GroupState.READY]
+            if starting:
                 last_busy = time.monotonic()
-                if starting[0].progress:
-                    self._terminal.progress(starting[0].progress)
-            elif len(ready) < self._config.initial_groups:
+                self._terminal.progress(starting[0].progress or "starting the ranks")
+            elif not enough:
                 self._await_room(time.monotonic() - last_busy)
             time.sleep(_POLL_SECONDS)
         return None
+
+    def _raise_failure(self, status: ApplicationStatusOverview) -> None:
+        if failure := self._registry.failure():
+            raise StartupError(failure)
+        if status.status in (ApplicationStatus.DEPLOY_FAILED, ApplicationStatus.UNHEALTHY):
+            messages = [status.message, *(d.message for d in status.deployments.values())]
+            cause = max(messages, key=len).strip().rpartition("\n")[2]
+            raise StartupError(f"could not start: {cause} (--log-level debug shows more)")
 
     def _await_room(self, waited: float) -> None:
         if waited > _PLACEMENT_SECONDS:

@@ -59,7 +59,8 @@ class StopRequest:
 
 def serve_until_stopped(config: ServeConfig) -> None:
     config = with_absolute_paths(config)
-    _quieten_ray()
+    if config.log_level != "debug":
+        _quieten_ray()
     terminal = Terminal()
     if config.address is None:
         prepare_environment()

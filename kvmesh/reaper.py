@@ -28,7 +28,8 @@ def reaped(folder: Path) -> Iterator[dict[str, str]]:
         yield {_MARK: str(folder)}
 
 
-def _marked(folder: str) -> list[psutil.Process]:
+def marked(folder: str) -> list[psutil.Process]:
+    """The processes of the cluster in `folder`."""
     processes = psutil.process_iter(["environ"])
     return [
         process for process in processes if (process.info["environ"] or {}).get(_MARK) == folder
@@ -38,7 +39,7 @@ def _marked(folder: str) -> list[psutil.Process]:
 def _reap(folder: str) -> None:
     sys.stdin.read()
     for _ in range(5):  # a process may start another just before it is killed
-        if not (processes := _marked(folder)):
+        if not (processes := marked(folder)):
             break
         for process in processes:
             with contextlib.suppress(psutil.NoSuchProcess):

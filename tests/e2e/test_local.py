@@ -37,12 +37,12 @@ def default():
 
 @pytest.fixture(scope="class")
 def pair(default, tmp_path_factory):
-    """Two groups of two ranks, started from a folder whose modules have our packages' names."""
+    """Groups of two ranks, started from a folder whose modules have our packages' names."""
     folder = tmp_path_factory.mktemp("project")
     for name in ("worker", "router", "cluster"):
         (folder / f"{name}.py").write_text("raise SystemExit('the wrong module was imported')")
     shutil.copytree(tiny_checkpoint(), folder / "tiny")
-    settings = {"replicas": 2, "tensor_parallel_size": 2, "kv_cache_tokens": 8192, "block_size": 16}
+    settings = {"replicas": 4, "tensor_parallel_size": 2, "kv_cache_tokens": 8192, "block_size": 16}
     with contextlib.chdir(folder), kvmesh.local_cluster("tiny", **settings) as cluster:
         yield Server(cluster)
 
@@ -90,10 +90,14 @@ class TestTwoGroups:
     def test_both_copies_serve_their_own_model(self, default, pair):
         assert [model["id"] for model in pair.get("/v1/models")["data"]] == ["tiny"]
         assert [model["id"] for model in default.get("/v1/models")["data"]] == [DEFAULT_MODEL]
-        heads = [[rank["kv_heads"] for rank in group["ranks"]] for group in pair.wait_for_groups(2)]
-        assert heads == [[[0, 1], [2]]] * 2
+
+    def test_four_groups_start_at_once_on_one_node(self, pair):
+        heads = [[rank["kv_heads"] for rank in group["ranks"]] for group in pair.wait_for_groups(4)]
+        assert heads == [[[0, 1], [2]]] * 4
+        assert "WARNING" not in pair.output()
 
     def test_cold_requests_spread_and_follow_ups_go_to_the_holder(self, pair):
+        pair.hold(2)
         prompts = [random_prompt(seed, 300 + seed) for seed in range(8)]
         with ThreadPoolExecutor(8) as pool:
             cold = list(pool.map(pair.complete, prompts))

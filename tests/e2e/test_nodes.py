@@ -6,11 +6,12 @@ The tests share the cluster and run in order. Each begins by holding the groups 
 import os
 import random
 import signal
+import time
 from concurrent.futures import ThreadPoolExecutor
-from pathlib import Path
 
 import pytest
 
+from cluster.config import DEFAULT_MODEL
 from tests.support.checkpoints import tiny_checkpoint
 from tests.support.nodes import running_nodes
 from tests.support.server import alive, pids_of, running_server, wait_until
@@ -41,10 +42,6 @@ def settings():
         "cpus_per_rank": 1,
         "replicas": 1,
     }
-
-
-def shared_memory():
-    return {path.name for path in Path("/dev/shm").glob("*kvmesh*")}
 
 
 @pytest.fixture(scope="module")
@@ -94,6 +91,10 @@ def stream_through(server, fault):
 def assert_gone(nodes, group, groups_left):
     wait_until(lambda: not any(map(alive, pids_of(group))))
     wait_until(lambda: nodes.placement_groups() == groups_left)
+
+
+def port_of(server):
+    return int(server.url.rpartition(":")[2])
 
 
 def prompts(seed, count):
@@ -161,8 +162,7 @@ def test_an_update_to_two_ranks_spans_nodes_and_keeps_the_cache(nodes, server, u
     (old,), cached = server.hold(1), prompts("update", 4)
     texts = [server.complete(prompt).text for prompt in cached]
     nodes.add_node(cpus=1)
-    port = int(server.url.rpartition(":")[2])
-    nodes.deploy(**settings(), tensor_parallel_size=2, port=port)
+    nodes.deploy(**settings(), tensor_parallel_size=2, port=port_of(server))
     answered = 0
     while [group["id"] == old["id"] for group in server.groups()] != [False]:
         assert server.complete(**STREAMS["greedy"], max_tokens=LENGTH).text == undisturbed[0]
@@ -181,6 +181,28 @@ def test_a_frozen_rank_is_killed_and_its_replacement_goes_on(nodes, server, undi
     assert [reply.text for reply in replies] == undisturbed
     assert max(reply.longest_pause for reply in replies) >= HEALTH_TIMEOUT
     assert_gone(nodes, victim, groups_left=1)
+
+
+def test_a_group_outlives_a_silence_and_a_step_longer_than_the_health_timeout(nodes, server):
+    (old,), (prompt,) = server.hold(1), prompts("other weights", 1)
+    server.complete(prompt)
+    nodes.add_node(cpus=2)
+    # A real model's shape, so that one step can take long.
+    slow = {"model": DEFAULT_MODEL, "load_format": "dummy", "kernels": "torch"}
+    slow |= {"tensor_parallel_size": 2, "max_num_batched_tokens": 8192, "health_timeout": 4}
+    nodes.deploy(**settings() | slow, port=port_of(server))
+    (group,) = server.wait_for_groups(1, without=[old["id"]])
+    wait_until(lambda: nodes.status() == "RUNNING")
+    time.sleep(6)
+    assert server.complete(prompt, max_tokens=1).cached_tokens == 0
+    for length in (1500, 3000, 6000, 8000):
+        started = time.monotonic()
+        assert server.complete([length] * length, max_tokens=1).group == group["id"]
+        if time.monotonic() - started > 6:
+            break
+    else:
+        pytest.skip("no prompt takes this machine long enough")
+    assert [same["id"] for same in server.groups()] == [group["id"]]
 
 
 def test_leaving_takes_the_application_away_and_not_the_cluster(nodes, server):

@@ -21,7 +21,7 @@ from kvmesh.private_ray import (
     short_temp_folder,
     without_head_services,
 )
-from kvmesh.reaper import reaped
+from kvmesh.reaper import marked, reaped
 
 STORE_BYTES = 100 * 2**20
 
@@ -47,7 +47,7 @@ class Nodes:
         return json.loads(line)
 
     def processes(self):
-        return psutil.Process(self.process.pid).children(recursive=True)
+        return marked(self.environment["RAY_TMPDIR"])
 
     def pids_named(self, name):
         """Of the actors whose process title has `name` in it."""
@@ -119,7 +119,9 @@ class Host:
             "max_workers": 4,
             "idle_timeout_minutes": 0.2,
             "provider": {
-                "type": "fake_multinode",
+                # Named by its class, since Ray's wheel lacks the defaults of `fake_multinode`.
+                "type": "external",
+                "module": f"{fake.__name__}.FakeMultiNodeProvider",
                 "gcs_address": f"127.0.0.1:{port}",
                 "head_node_id": fake.FAKE_HEAD_NODE_ID,
                 "launch_multiple": True,
@@ -133,6 +135,10 @@ class Host:
                 "worker": {"resources": worker, "node_config": {}, "max_workers": 4},
             },
         }
+        config |= {"auth": {}, "docker": {}, "file_mounts": {}, "cluster_synced_files": []}
+        for step in ("initialization", "setup", "head_setup", "worker_setup"):
+            config[f"{step}_commands"] = []
+        config |= {"head_start_ray_commands": [], "worker_start_ray_commands": []}
         file = Path(os.environ["RAY_TMPDIR"], "cloud.json")
         file.write_text(json.dumps(config))
         return str(file)
