@@ -20,7 +20,8 @@ _STANDARD_FIELDS = frozenset(vars(logging.makeLogRecord({}))) | {"message", "asc
 
 def configure_logging(config: ServeConfig) -> None:
     """Call once in each process that kvmesh owns. Other libraries' loggers are left alone."""
-    handler = logging.StreamHandler(sys.stderr)
+    # A Serve replica's `sys.stderr` may be a wrapper that files each line in Serve's own log.
+    handler = logging.StreamHandler(sys.__stderr__)
     handler.setFormatter(JsonFormatter() if config.log_format == "json" else TextFormatter())
     for package in _PACKAGES:
         logger = logging.getLogger(package)

@@ -41,6 +41,8 @@ class Backend(Protocol):
     def known_limits(self) -> ModelLimits | None:
         """None until some group has been ready. Never wakes one."""
 
-    async def limits(self) -> ModelLimits: ...
+    async def limits(self) -> ModelLimits:
+        """Call it before tokenising: under overload it refuses, so that refusals stay cheap."""
 
-    async def generate(self, request: GenerateRequest) -> Generation: ...
+    async def generate(self, request: GenerateRequest, admitted: bool = False) -> Generation:
+        """`admitted` marks a list's later prompts, which no full queue refuses."""

@@ -41,6 +41,11 @@ class Gateway:
         for task in self._tasks:
             task.add_done_callback(_log_crash)
 
+    def check(self) -> None:
+        """Raises if the gateway has stopped following the groups, and so must be replaced."""
+        if any(task.done() for task in self._tasks):
+            raise RuntimeError("a task of the gateway has ended; the log has the cause")
+
     async def stop(self) -> None:
         """Requests that are still running end with an error."""
         self.fleet.dispatcher.stop()

@@ -8,6 +8,7 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from cluster.logs import current_request
 from router.access import route_path
+from router.api.errors import CLIENT_LEFT, error_response, internal_error
 from router.fleet.meters import Meters
 
 log = logging.getLogger(__name__)
@@ -29,7 +30,7 @@ class Tracing:
         request_id = secrets.token_hex(12)
         scope.setdefault("state", {})["request_id"] = request_id
         began = time.monotonic()
-        status = 499  # by convention: the client left before any response
+        status: int | None = None
 
         async def send_with_id(message: Message) -> None:
             nonlocal status
@@ -43,10 +44,13 @@ class Tracing:
         try:
             await self._app(scope, receive, send_with_id)
         except Exception:
-            status = 500
-            raise
+            if status is not None:
+                raise  # only the server can break off a response that has begun
+            # Answered here, since further out neither the log line nor the reply would have the id.
+            log.exception("the request failed")
+            await error_response(scope["path"], internal_error())(scope, receive, send_with_id)
         finally:
-            self._record(scope, status, time.monotonic() - began)
+            self._record(scope, status or CLIENT_LEFT, time.monotonic() - began)
             current_request.reset(token)
 
     def _record(self, scope: Scope, status: int, seconds: float) -> None:

@@ -24,7 +24,7 @@ class Connection:
         key = (key or "").strip()
         if not (key.isascii() and key.isprintable()):
             raise ServerError("the key must be printable ASCII")
-        self._headers = {"authorization": f"Bearer {key}"} if key else {}
+        self.headers = {"authorization": f"Bearer {key}"} if key else {}
 
     def get(self, path: str) -> Any:
         with self._request("GET", path, None, _READ_SECONDS) as response:
@@ -46,7 +46,7 @@ class Connection:
     ) -> Iterator[httpx.Response]:
         timeout = httpx.Timeout(_CONNECT_SECONDS, read=read_timeout)
         content = None if body is None else json.dumps(body)
-        headers = {"content-type": "application/json", **self._headers}
+        headers = {"content-type": "application/json", **self.headers}
         try:
             with httpx.stream(
                 method, self.url + path, content=content, headers=headers, timeout=timeout
@@ -64,7 +64,7 @@ class Connection:
     def _refusal(self, response: httpx.Response) -> str:
         if response.status_code == 401:
             kind = "admin" if "/admin/" in response.url.path else "API"
-            problem = "refused the key" if self._headers else "needs a key"
+            problem = "refused the key" if self.headers else "needs a key"
             return f"{self.url} {problem}; pass its {kind} key with --api-key"
         try:
             return str(json.loads(response.read())["error"]["message"])

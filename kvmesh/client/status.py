@@ -57,6 +57,7 @@ def _watch(connection: "Connection", console: Console, as_json: bool) -> None:
     """Outlasts a server that restarts."""
     from kvmesh.client.connection import ServerError
 
+    view: RenderableType
     live = Live(console=console, auto_refresh=False)
     if console.is_terminal and not as_json:
         live.start()

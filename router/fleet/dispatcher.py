@@ -82,15 +82,17 @@ class Dispatcher:
         return self._limits
 
     async def limits(self) -> ModelLimits:
+        if ready := self._roster.ready():
+            self._admit(ready)
         while self._limits is None:
             await self._wait_for_group()
         return self._limits
 
-    async def generate(self, request: GenerateRequest) -> LiveGeneration:
+    async def generate(self, request: GenerateRequest, admitted: bool = False) -> LiveGeneration:
         generation = LiveGeneration(request, self._cancelled, self._closed)
         among = self._roster.ready()
         if among:
-            among = self._with_room(among)
+            among = (self._with_room(among) or among) if admitted else self._admit(among)
         while not among:  # one that has waited is admitted already, so it needs no room
             await self._wait_for_group()
             among = self._roster.ready()
@@ -109,8 +111,11 @@ class Dispatcher:
 
     def _with_room(self, members: list[Member]) -> list[Member]:
         bound = self._config.max_waiting
-        roomy = [m for m in members if self._router.requests(m.id) < m.info.max_num_seqs + bound]
-        if roomy:
+        return [m for m in members if self._router.requests(m.id) < m.info.max_num_seqs + bound]
+
+    def _admit(self, members: list[Member]) -> list[Member]:
+        """Those with room in their queues. If none has any, the request is refused."""
+        if roomy := self._with_room(members):
             return roomy
         backlog = min(m.load.queued_tokens / (m.load.rates.prefill or math.inf) for m in members)
         raise self._overloaded("every group's queue is full", backlog)
@@ -224,7 +229,7 @@ class Dispatcher:
             self._displace(job)
         self._continue(member, jobs, "retired")
 
-    def lost(self, member: Member, reason: str) -> None:
+    def lost(self, member: Member) -> None:
         jobs = [attempt.job for attempt in self._attempts.get(member, {}).values()]
         self._trials.pop(member, None)
         for job in jobs:

@@ -89,7 +89,7 @@ class Traffic(Protocol):
 
     def received(self, member: Member, deltas: list[Delta]) -> None: ...
 
-    def lost(self, member: Member, reason: str) -> None: ...
+    def lost(self, member: Member) -> None: ...
 
     def review(self) -> None:
         """Groups may have come or gone, or time has passed."""
@@ -247,7 +247,8 @@ class Roster:
         self._observe(member, snapshot.load, None)
         if joining:
             spans = self.index.spans(info.id)
-            self._journal.note(EventKind.JOINED, f"group {info.id} joined, holding {spans} spans")
+            cache = f"{spans:,} spans cached" if spans else "an empty cache"
+            self._journal.note(EventKind.JOINED, f"group {info.id} joined with {cache}")
             self._traffic.review()
 
     def _on_update(self, member: Member, update: Update) -> None:
@@ -275,7 +276,7 @@ class Roster:
         self.index.remove_group(member.id)
         if member.listed and not member.retiring:
             self._journal.note(EventKind.LOST, f"group {member.id} was lost: {reason}")
-        self._traffic.lost(member, reason)
+        self._traffic.lost(member)
         self.poll_soon()
 
     async def _advise(self) -> None:

@@ -11,6 +11,7 @@ const CHARTS = [
     title: "Throughput, tokens a second",
     format: count,
     floor: 10,
+    ownScales: true, // a burst of prefill would flatten the output
     series: [["output_rate", "output", "one"], ["prefill_rate", "prefill", "two"]],
   },
   {
@@ -28,17 +29,20 @@ const CHARTS = [
 ];
 
 export function showCharts(history) {
-  show("charts", CHARTS.map((chart) => card(chart, history)));
+  const shown = history.filter((point) => history.at(-1).time - point.time <= SPAN_SECONDS);
+  show("charts", CHARTS.map((chart) => card(chart, shown)));
 }
 
-function card({ title, format, floor, series }, history) {
+function card({ title, format, floor, ownScales, series }, history) {
   const last = history.at(-1);
   const lived = last ? last.time - history[0].time : 0;
-  const span = Math.min(SPAN_SECONDS, Math.max(SHORTEST_SPAN_SECONDS, lived));
-  const top = roundUp(Math.max(floor, ...series.flatMap(([key]) => history.map((p) => p[key]))));
+  const span = Math.max(SHORTEST_SPAN_SECONDS, lived);
+  const ownTop = ([key]) => roundUp(Math.max(floor, ...history.map((point) => point[key])));
+  const topOf = (key) => (ownScales ? ownTop([key]) : Math.max(...series.map(ownTop)));
   const plot = svg("svg", { viewBox: `0 0 ${span} ${HEIGHT}`, preserveAspectRatio: "none" });
   plot.setAttribute("aria-hidden", "true");
   for (const [key, , colour] of [...series].reverse()) {
+    const top = topOf(key);
     for (const run of runs(history, key)) {
       const points = run.map((p) => [span - (last.time - p.time), HEIGHT * (1 - p[key] / top)]);
       const line = `M${points.join("L")}l0,0`; // the last step draws a lone point as a dot
@@ -53,7 +57,8 @@ function card({ title, format, floor, series }, history) {
   return el("section.chart",
     el("h2", title),
     el("div.readings", readings),
-    el("div.axis", el("span", format(top))),
+    el("div.axis", series.slice(0, ownScales ? series.length : 1).map(([key, label]) =>
+      el("span", format(topOf(key)), ownScales ? ` ${label}` : ""))),
     el("div.plot", plot),
     el("div.axis", el("span", `${Math.round(span)} s ago`), el("span", "now")));
 }

@@ -31,8 +31,8 @@ function groupCard(group) {
       key("leased", blocks.leased, "in use"),
       key("device", blocks.cached, "cached"),
       key("free", blocks.free, "free"),
-      key("host", group.host_blocks, "host"),
-      key("disk", group.disk_blocks, "disk"))),
+      group.host_blocks > 0 && key("host", group.host_blocks, "on the host"),
+      group.disk_blocks > 0 && key("disk", group.disk_blocks, "on disk"))),
     titled(`${engine.device}, ${engine.dtype}, ${engine.kernels}`,
       el("ul.ranks", group.ranks.map(rankLine))));
 }
@@ -58,7 +58,13 @@ export function showRoutings(routings) {
 
 function routingRow(routing) {
   const { cached_tokens: cached, first_token: firstToken, outcome } = routing;
-  const note = [routing.resumed && "resumed", outcome !== "done" && outcome].filter(Boolean);
+  const [{ pull_from: source, set_aside: setAside }] = routing.candidates;
+  const note = [
+    routing.resumed && "resumed",
+    setAside && "set aside",
+    source && `pull from ${source}`,
+    outcome !== "done" && outcome,
+  ].filter(Boolean);
   return el("div.routing",
     titled(`Request ${routing.request_id}`, el("div.pair",
       el("b", plural(routing.prompt_tokens, "token")),
@@ -77,9 +83,9 @@ function candidateLine(candidate, routing) {
     .map(([where, tokens]) => `${where}: ${count(tokens)}`).join(", ");
   return el(candidate.group === routing.group ? "div.candidate.chosen" : "div.candidate",
     el("span.id", candidate.group),
-    titled(source ? `${detail}; pulls from ${source}` : detail, el("span.match",
+    titled(detail, el("span.match",
       bar(routing.prompt_tokens, ...tiers, ["leased", coming]),
-      el("span", source ? "pull" : count(match.matched_len + coming)))),
+      el("span", count(match.matched_len + coming), source && "+"))),
     titled("Requests running and waiting there", el("span", count(candidate.requests))),
     titled("Predicted", el("span", `~${duration(candidate.first_token)}`)),
     titled("The policy's score; the least wins", el("span", score(candidate.cost))));
@@ -98,10 +104,9 @@ export function showPrefixes(prefixes) {
 
 function prefixRow({ id, tokens, hits, holders }) {
   const chips = Object.entries(holders).sort().map(([group, tier]) =>
-    titled(`On ${tier}`, el(`span.key.${tier}.id`, tier === "device" ? group : `${group} (${tier})`)));
+    titled(`On ${tier}`, el(`span.key.${tier}.id`, group)));
   return el("div.prefix",
-    titled("The start of its hash", el("span.id.aside", id)),
-    el("span", plural(tokens, "token")),
+    titled(`Its hash starts with ${id}`, el("b", plural(tokens, "token"))),
     el("span", plural(hits, "hit")),
     el("span.keys", chips.length ? chips : "evicted"));
 }

@@ -8,7 +8,7 @@ from cluster.errors import RequestError
 from cluster.messages import Cancel, Submit
 from cluster.request import Finish
 from router.fleet import dispatcher
-from tests.support.stage import Stage, expected, read_all, request, tokens_of, until
+from tests.support.stage import HttpStage, Stage, expected, read_all, request, tokens_of, until
 
 
 async def test_a_burst_past_the_bound_gets_429_before_any_report_shows_it():
@@ -19,13 +19,31 @@ async def test_a_burst_past_the_bound_gets_429_before_any_report_shows_it():
             await stage.dispatcher.generate(request("excess"))
         assert (refusal.value.status, refusal.value.retry_after) == (429, 1)
         assert sorted(generation.group for generation in admitted) == ["a"] * 5 + ["b"] * 5
-        assert stage.count("refusals_total", reason="overloaded") == 1
+        with pytest.raises(RequestError, match="overloaded"):
+            await stage.dispatcher.limits()
+        assert stage.count("refusals_total", reason="overloaded") == 2
 
         for group in groups:
             group.keep_stepping()
         for generation in admitted:
             assert tokens_of(await read_all(generation)) == expected(generation.request)
         assert await read_all(await stage.dispatcher.generate(request("later")))
+
+
+async def test_a_list_of_prompts_longer_than_the_queue_is_admitted_whole():
+    async with HttpStage(max_waiting=1) as stage:
+        (await stage.add("a", max_num_seqs=1)).keep_stepping()
+        body = {"model": "tiny", "prompt": [[n] for n in range(10, 20)], "max_tokens": 2}
+        reply = await stage.client.post("/v1/completions", json=body)
+    assert len(reply.raise_for_status().json()["choices"]) == 10
+
+
+async def test_a_gateway_whose_loop_has_crashed_fails_its_check(monkeypatch):
+    async with HttpStage() as stage:
+        stage.gateway.check()
+        with monkeypatch.context() as patch, pytest.raises(RuntimeError, match="has ended"):
+            patch.setattr(stage.dispatcher, "review", lambda: 1 / 0)
+            await until(stage.gateway.check)
 
 
 async def test_load_returns_to_zero_after_cancels():
