@@ -1,0 +1,41 @@
+"""Runs in the peer's own environment, with OpenVINO GenAI in process.
+
+Arguments: the GGUF file, the precision of arithmetic, that of the cache, and the thread count.
+Each line of input is [prompts, output length]; each line of output is [seconds, outputs].
+"""
+
+import json
+import os
+import sys
+import time
+
+import numpy as np
+import openvino
+import openvino_genai
+
+
+def main(weights: str, precision: str, cache_precision: str, threads: str) -> None:
+    replies = os.fdopen(os.dup(1), "w", buffering=1)
+    os.dup2(2, 1)  # the library prints its progress to stdout
+    scheduler = openvino_genai.SchedulerConfig()
+    scheduler.enable_prefix_caching = True
+    scheduler.max_num_batched_tokens = 512
+    scheduler.cache_size = 4  # GB; left at 0 it would grow, and copy itself, while being timed
+    properties = {
+        "INFERENCE_PRECISION_HINT": precision,
+        "KV_CACHE_PRECISION": cache_precision,
+        "INFERENCE_NUM_THREADS": int(threads),
+    }
+    pipeline = openvino_genai.ContinuousBatchingPipeline(weights, scheduler, "CPU", properties)
+    for line in sys.stdin:
+        prompts, output = json.loads(line)
+        greedy = openvino_genai.GenerationConfig(max_new_tokens=output, ignore_eos=True)
+        inputs = [openvino.Tensor(np.array([prompt], dtype=np.int64)) for prompt in prompts]
+        start = time.perf_counter()
+        results = pipeline.generate(inputs, [greedy] * len(inputs))
+        seconds = time.perf_counter() - start
+        print(json.dumps([seconds, [r.m_generation_ids[0] for r in results]]), file=replies)
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])
