@@ -13,6 +13,8 @@ from msgspec.structs import replace
 from cluster.messages import Submit
 from cluster.request import Delta, Finish, GenerateRequest
 
+_RESUMED_PRIORITY = -1000  # it has had its wait, and its client is in mid-reply
+
 
 class LiveGeneration:
     """Implements `router.backend.Generation`."""
@@ -128,6 +130,7 @@ class LiveGeneration:
         request = replace(self.request, request_id=wire_id)
         if self.first_token_at is None and len(self.unfinished) == request.n:
             return Submit(request)
+        request = replace(request, priority=min(request.priority, _RESUMED_PRIORITY))
         if 0 in self._begun or 0 not in self.unfinished:
             # Scoring the prompt again would forbid reusing it.
             request = replace(request, sampling=replace(request.sampling, prompt_logprobs=None))

@@ -26,6 +26,7 @@ async def test_only_unfinished_choices_resume_and_first_facts_come_once():
         (submit,) = second.received(Submit)
         assert submit.resume == {c: expected(generation.request, c)[:4] for c in (0, 2)}
         assert submit.request.sampling.prompt_logprobs is None
+        assert submit.request.priority < generation.request.priority
         for choice in (0, 2):
             assert tokens_of(deltas, choice) == expected(generation.request, choice)
         assert [d.cached_tokens for d in deltas if d.cached_tokens is not None] == [0, 0, 0]
