@@ -7,7 +7,7 @@ import os
 import signal
 from collections.abc import Callable, Sequence
 from concurrent.futures import ProcessPoolExecutor, as_completed
-from dataclasses import dataclass, fields, is_dataclass
+from dataclasses import dataclass
 
 from cluster.config import RoutingPolicyName
 from kvmesh.simulate.capacity import find_capacity
@@ -47,9 +47,7 @@ class Finding:
     @property
     def settings(self) -> dict[str, float | None]:
         """The policy's thresholds and switches; None for one that is turned off."""
-        policy = self.setup.policy
-        names = [f.name for f in fields(policy) if f.init] if is_dataclass(policy) else []
-        values = {name: getattr(policy, name) for name in names}
+        values = {k: v for k, v in vars(self.setup.policy).items() if not k.startswith("_")}
         return {name: None if value == math.inf else value for name, value in values.items()}
 
 
