@@ -130,6 +130,9 @@ void bind_types(nb::module_& module) {
         module, "AttentionLayer");
     bind_struct<DeltaLayer, Index, Index, Index, Index, Rows, Floats, Floats, Index, Rows, Rows>(
         module, "DeltaLayer");
+    nb::class_<AttentionWork>(module, "AttentionWork")
+        .def_ro("pieces", &AttentionWork::pieces)
+        .def_ro("keys_read", &AttentionWork::keys_read);
     nb::class_<Recording>(module, "Recording");
 }
 
@@ -169,6 +172,7 @@ NB_MODULE(_native, module) {
         .def("__init__", [](Runner* self, const std::string& isa, DType dtype,
                             int threads) { new (self) Runner(isa_named(isa), dtype, threads); })
         .def("empty", empty)
+        .def("attention_work", &Runner::attention_work)
         .def("begin_recording", &Runner::begin_recording)
         .def("end_recording", &Runner::end_recording)
         .def("replay", &Runner::replay, WithoutGil());

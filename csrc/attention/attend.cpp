@@ -231,6 +231,10 @@ void attend(Context& context, Rows queries, const AttentionLayer& op, const Batc
             Rows out) {
     const Plan plan(op, batch, context.pool.size());
     const Index pieces = plan.pieces.size();
+    context.attention_work = {pieces, 0};
+    for (const Piece& piece : plan.pieces) {
+        context.attention_work.keys_read += piece.last_key - piece.first_key;
+    }
     const Partials partials{context.first.rows(plan.next_partial.size() * op.heads,
                                                Partials::kHeader + op.cache.value_dim)};
     context.reserve_local(PieceTask::scratch_bytes(context, op, plan.most_queries));

@@ -7,6 +7,11 @@
 
 namespace kvmesh {
 
+// What the latest attention did, for each KV head.
+struct AttentionWork {
+    Index pieces = 0, keys_read = 0;
+};
+
 struct Context {
     Context(const Isa& isa, DType dtype, int threads)
         : isa(isa),
@@ -32,6 +37,7 @@ struct Context {
     std::vector<Scratch> local;  // by thread
     Scratch staged;              // the operands of one call of `run_products`
     Scratch first, second;       // what a kernel keeps from one of its stages to the next
+    AttentionWork attention_work;
 };
 
 // A step's tokens; see `Batch` in worker/kernels/interface.py.

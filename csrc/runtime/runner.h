@@ -45,6 +45,8 @@ public:
         return (recording() ? recorded_ : passing_)->lend(bytes);
     }
 
+    AttentionWork attention_work() const { return context_.attention_work; }
+
 private:
     bool recording() const { return recorder_ == std::this_thread::get_id(); }
 

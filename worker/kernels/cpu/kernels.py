@@ -112,6 +112,10 @@ class CpuKernels(TorchKernels):
         self._runner.attention(queries, fresh, layer, native_batch(batch, op.lane), target)
         return out
 
+    def attention_work(self) -> _native.AttentionWork:
+        """How the latest attention was split, and how many keys it read for each KV head."""
+        return self._runner.attention_work()
+
     def latent_store(self, layers: int, slots: int, block: int, dim: int) -> SlotStore:
         return LatentStore(layers, slots, block, dim, self.dtype)
 

@@ -60,7 +60,7 @@ def connect(
         own.truncate(size)
         offers = base.all_gather(torch.tensor([os.getpid(), own.fileno(), token])).tolist()
         try:
-            memory = _map_offer(*offers[0], size=size)
+            memory = _map_offer(size, *offers[0])
         except OSError as error:
             logger.warning("Rank %d cannot share memory with rank 0: %s", base.rank, error)
             memory = None
@@ -74,7 +74,7 @@ def _label(token: int) -> str:
     return f"kvmesh-{token:x}"
 
 
-def _map_offer(pid: int, descriptor: int, token: int, size: int) -> mmap.mmap:
+def _map_offer(size: int, pid: int, descriptor: int, token: int) -> mmap.mmap:
     path = f"/proc/{pid}/fd/{descriptor}"
     # In another PID namespace, this path would be some other process's file.
     if _label(token) not in os.readlink(path):

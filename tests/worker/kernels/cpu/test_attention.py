@@ -104,6 +104,7 @@ def test_a_long_context_is_split_over_threads(isa, dtype, window):
     pair = Pair(isa, dtype, op, 32, rows=1, threads=4)
     for first, count in [(0, 600), (600, 1), (601, 20), (621, 1)]:
         pair.step([(0, first, count)])
+        assert pair.kernels[0].attention_work().pieces >= 3
 
 
 @every_path
@@ -124,6 +125,16 @@ def test_sequences_that_share_prefixes_as_a_tree(isa, dtype, threads):
         lengths.append(16 * blocks + own)
     for turn in range(2):
         pair.step([(row, length + turn, 1) for row, length in enumerate(lengths)])
+
+
+def test_shared_blocks_are_read_once():
+    pair = Pair("avx2", torch.float32, AttentionOp(0, 0, 3, 1, 16, 0.25, rope(16)), 16, rows=4)
+    pair.table[1:, :20] = pair.table[0, :20]
+    pair.table[3, 20:25] = pair.table[2, 20:25]
+    pair.step([(0, 0, 320)])
+    pair.step([(1, 320, 5), (2, 320, 80)])
+    pair.step([(0, 320, 1), (1, 325, 1), (2, 400, 1), (3, 400, 1)])
+    assert pair.kernels[0].attention_work().keys_read == 320 + 80 + (1 + 6 + 1 + 1)
 
 
 @pytest.mark.parametrize("dtype", DTYPES, ids=str)

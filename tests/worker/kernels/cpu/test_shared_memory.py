@@ -60,11 +60,11 @@ def test_a_wait_for_a_rank_that_closed_ends():
 def test_all_ranks_keep_gloo_if_one_cannot_map_the_memory(monkeypatch):
     map_offer, refusals = shared_memory._map_offer, [PermissionError("another container")]
 
-    def map_unless_first(*offer, size):
+    def map_unless_first(*offer):
         try:
             raise refusals.pop()
         except IndexError:
-            return map_offer(*offer, size=size)
+            return map_offer(*offer)
 
     monkeypatch.setattr(shared_memory, "_map_offer", map_unless_first)
 
