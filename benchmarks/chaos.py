@@ -119,7 +119,7 @@ def memory(nodes: Nodes) -> dict[str, int]:
 
 
 def shared_memory(pids: Iterable[int]) -> set[str]:
-    """The ranks' segments that those processes map. They have no file, so nothing else keeps one."""
+    """The ranks' segments that those processes map. With no file, nothing else keeps one."""
     segments = set()
     for pid in pids:
         with contextlib.suppress(psutil.NoSuchProcess):

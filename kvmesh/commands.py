@@ -13,9 +13,11 @@ from cluster.config import DEFAULT_MODEL, ServeConfig
 from cluster.errors import StartupError
 from cluster.sizes import format_size
 from kvmesh import __version__
+from kvmesh.bench.command import bench
 from kvmesh.client.chat import chat
 from kvmesh.client.status import status
 from kvmesh.settings import flag_name, load_config
+from kvmesh.simulate.command import simulate
 
 # The setting that opens each group of the help; the model lists a group's settings together.
 _PANELS = {
@@ -130,7 +132,7 @@ def build_cli() -> typer.Typer:
     serve.__signature__ = inspect.Signature(list(_serve_parameters()))  # type: ignore[attr-defined]
     serve.__annotations__ = {p.name: p.annotation for p in _serve_parameters()}
     cli.command(epilog=_SERVE_EXAMPLES)(serve)
-    for command in (chat, status):
+    for command in (chat, status, bench, simulate):
         cli.command()(command)
     return cli
 

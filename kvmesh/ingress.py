@@ -100,6 +100,9 @@ class Gateway:
     def __serve_build_asgi_app__(self) -> Any:
         return self._gateway.app
 
+    async def check_health(self) -> None:
+        self._gateway.check()
+
     async def __del__(self) -> None:
         """Serve calls this once the requests in flight have ended, or after a failed start."""
         if hasattr(self, "_gateway"):

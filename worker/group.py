@@ -36,8 +36,8 @@ RETIRE_SLACK_SECONDS = 15.0
 _SETTLE_SECONDS = 1.0
 _STOP_SECONDS = 5.0
 _WARM_UP_SECONDS = 20.0
-# Importing torch and packing weights hold the interpreter lock for long stretches.
-_LOADING_PATIENCE_SECONDS = 300.0
+# Allowed silence while loading: importing torch and packing weights hold the interpreter lock.
+_LOADING_SECONDS = 300.0
 _RANK_THREADS = 32
 
 
@@ -181,12 +181,8 @@ class Group:
     async def _watch(self, rank: int) -> None:
         """End the whole group when this rank dies, fails or freezes."""
         while True:
-            patience = self._spec.config.health_timeout
-            if self._info is None:
-                patience = max(patience, _LOADING_PATIENCE_SECONDS)
             try:
-                async with asyncio.timeout(PULSE_SECONDS + patience):
-                    pulse: Pulse = await self._ranks[rank].pulse.remote()
+                pulse = await self._pulse(rank)
             except (RayError, TimeoutError) as error:
                 reason = f"rank {rank} {_reason(error)}"
                 log.warning("group %s is being replaced: %s", self._id, reason)
@@ -197,6 +193,22 @@ class Group:
             elif rank == 0 and pulse.progress != self._progress:
                 self._progress = pulse.progress
                 await self._announce()
+
+    async def _pulse(self, rank: int) -> Pulse:
+        """Counts waits, not the clock, so a stall of this process is not blamed on the rank."""
+        call = asyncio.wrap_future(self._ranks[rank].pulse.remote().future())
+        waited, loading = 0.0, self._info is None
+        try:
+            while not (await asyncio.wait([call], timeout=PULSE_SECONDS))[0]:
+                if loading and self._info is not None:
+                    waited, loading = 0.0, False
+                waited += PULSE_SECONDS
+                patience = max(self._spec.config.health_timeout, _LOADING_SECONDS if loading else 0)
+                if waited > patience:
+                    raise TimeoutError
+            return call.result()
+        finally:
+            call.cancel()
 
     async def _retire(self) -> None:
         self._state = GroupState.DRAINING
