@@ -28,7 +28,7 @@ class Capital(BaseModel):
 
 @pytest.fixture(scope="module")
 def real():
-    config = ServeConfig(kv_cache_tokens=2048)
+    config = ServeConfig(dtype="float32", kv_cache_tokens=2048)  # the same text on any machine
     with (
         running_group(config, "real") as group,
         running_gateway(config, [group]) as url,
