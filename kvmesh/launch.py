@@ -69,7 +69,8 @@ def serve_until_stopped(config: ServeConfig) -> None:
         with terminal.step(f"Reading {config.model_name}"):
             fetch_metadata(config)
     stop = StopRequest()
-    with _working_folder() as folder, _ray(config, folder, terminal):
+    logs = contextlib.nullcontext() if config.log_level == "debug" else terminal.holding_logs()
+    with logs, _working_folder() as folder, _ray(config, folder, terminal):
         stop.listen()  # Ray has put in handlers of its own
         from kvmesh.deployment import Deployment
 

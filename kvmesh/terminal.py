@@ -1,14 +1,17 @@
 """What `kvmesh serve` prints: a line for each step of the start, then how to use the server."""
 
 import contextlib
+import io
 import json
 import re
 import shlex
+import sys
 from collections.abc import Iterator, Sequence
 from typing import TYPE_CHECKING
 
 from rich.console import Console
-from rich.status import Status
+from rich.live import Live
+from rich.spinner import Spinner
 from rich.text import Text
 
 from cluster.config import ServeConfig
@@ -28,8 +31,13 @@ class Terminal:
 
     def __init__(self) -> None:
         self._console = Console(markup=False, highlight=False, emoji=False, soft_wrap=True)
-        self._spinner: Status | None = None
+        self._spinner: Spinner | None = None
+        self._stderr, self._held = sys.stderr, io.StringIO()
         self._shown: set[str] = set()
+
+    def holding_logs(self) -> contextlib.AbstractContextManager[object]:
+        """Keep the cluster's log lines back until `ready`, so a failed start shows one line."""
+        return contextlib.redirect_stderr(self._held)
 
     @contextlib.contextmanager
     def step(self, text: str) -> Iterator[None]:
@@ -37,8 +45,9 @@ class Terminal:
             self._console.print(text)
             yield
             return
+        self._spinner = Spinner("dots", Text(text))
         try:
-            with self._console.status(Text(text), refresh_per_second=4) as self._spinner:
+            with Live(self._spinner, console=self._console, transient=True, redirect_stderr=False):
                 yield
         finally:
             self._spinner = None
@@ -46,7 +55,7 @@ class Terminal:
     def progress(self, text: str) -> None:
         text = text[:1].upper() + text[1:]
         if self._spinner is not None:
-            self._spinner.update(Text(text))
+            self._spinner.update(text=Text(text))
             return
         # A download counts up: keep one line for every tenth of it.
         percent = re.search(r"(\d+)%", text)
@@ -88,6 +97,8 @@ class Terminal:
             )
         self._console.print(Text.assemble("Serving at ", (base_url(config), "bold green")))
         self._console.print(f"\n  {_curl_line(config)}\n")
+        sys.stderr = self._stderr
+        sys.stderr.write(self._held.getvalue())
 
 
 def _count(number: int, noun: str) -> str:

@@ -72,6 +72,6 @@ def test_the_ray_service_is_consistent():
 
 
 def test_the_launcher_accepts_its_config():
-    from ray.autoscaler._private.util import validate_config
+    from ray.autoscaler._private.util import prepare_config, validate_config
 
-    validate_config(yaml.safe_load((ROOT / "deploy/launcher.yaml").read_text()))
+    validate_config(prepare_config(yaml.safe_load((ROOT / "deploy/launcher.yaml").read_text())))

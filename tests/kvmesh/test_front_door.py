@@ -3,7 +3,8 @@
 import re
 import subprocess
 import sys
-from importlib import metadata
+import tomllib
+from pathlib import Path
 
 import pytest
 from typer.testing import CliRunner
@@ -28,7 +29,8 @@ def test_help_lists_every_setting_in_groups():
 
 def test_the_version_is_the_packages():
     result = CliRunner().invoke(build_cli(), ["--version"])
-    assert result.output == f"kvmesh {metadata.version('kvmesh')}\n"
+    project = tomllib.loads((Path(__file__).parents[2] / "pyproject.toml").read_text())["project"]
+    assert result.output == f"kvmesh {project['version']}\n"
 
 
 def test_importing_the_package_and_its_commands_loads_nothing_heavy():
