@@ -17,7 +17,7 @@ _LOGGED_PATH_CHARACTERS = 100
 
 
 class Tracing:
-    """ASGI middleware. A client's own X-Request-Id is not used, since two may send the same."""
+    """ASGI middleware. X-Request-Id is left to Serve, which echoes a client's, unique or not."""
 
     def __init__(self, app: ASGIApp, meters: Meters) -> None:
         self._app = app
@@ -36,7 +36,7 @@ class Tracing:
             nonlocal status
             if message["type"] == "http.response.start":
                 status = message["status"]
-                header = (b"x-request-id", request_id.encode())
+                header = (b"x-kvmesh-request-id", request_id.encode())
                 message["headers"] = [*message.get("headers", ()), header]
             await send(message)
 

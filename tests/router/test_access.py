@@ -127,7 +127,7 @@ async def test_logs_name_the_request_but_neither_its_prompt_nor_any_key(caplog):
         shown = await stage.client.get("/admin/overview", headers={"x-api-key": "sesame"})
     assert (served.status_code, refused.status_code) == (200, 401)
     for reply, words in ((served, "generation ended: done"), (refused, "/v1/completions 401")):
-        request_id = reply.headers["x-request-id"]
+        request_id = reply.headers["x-kvmesh-request-id"]
         assert any(request_id in line and words in line for line in caplog.text.splitlines())
     for secret in ("sesame", "pepper", "271, 282", "271,282", group.info.secret):
         assert secret not in caplog.text + shown.text

@@ -137,7 +137,10 @@ async def test_the_overview_shows_hot_prefixes_decisions_and_hints():
         (prefix,) = overview["prefixes"]
         assert (prefix["tokens"], prefix["hits"], prefix["holders"]) == (48, 2, {"a": "device"})
         latest = overview["routings"][0]
-        assert (latest["request_id"], latest["outcome"]) == (served.headers["x-request-id"], "done")
+        assert (latest["request_id"], latest["outcome"]) == (
+            served.headers["x-kvmesh-request-id"],
+            "done",
+        )
         held = [(c["group"], c["match"]["matched_len"]) for c in latest["candidates"]]
         assert held == [("a", 48), ("b", 0)]
         assert overview["hints"] == []

@@ -111,7 +111,7 @@ def test_two_requests_with_one_client_id_are_independent(tiny):
     for reply, prompt in zip(together, ["one", "two"], strict=True):
         assert reply.json()["choices"] == ask(prompt).json()["choices"]
         assert reply.headers["x-kvmesh-group"] == "tiny"
-        assert reply.headers["x-request-id"] in reply.json()["id"]
+        assert reply.headers["x-kvmesh-request-id"] in reply.json()["id"]
 
 
 @pytest.mark.parametrize("max_tokens", [0, 1])
