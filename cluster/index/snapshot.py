@@ -135,6 +135,9 @@ def _store(group: GroupSpans) -> _Group:
 
 def _restore(index: BlockIndex, group: _Group) -> None:
     lanes = tuple(msgspec.convert(lane, Lane, from_attributes=True) for lane in group.lanes)
+    used = {lane for span in group.spans for lane, _, _ in span.places}
+    if max(used, default=0) >= len(lanes) or all(lane.kind is LaneKind.HIDDEN for lane in lanes):
+        raise SnapshotError(f"the index snapshot is damaged: group {group.id!r} lacks a lane")
     records = [
         SpanRecord(
             s.hash, s.parent, s.start, s.end, s.session_id, tuple(Place(*p) for p in s.places)

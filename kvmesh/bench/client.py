@@ -119,7 +119,12 @@ async def drive(
                 await _stream(client, target, body, sample, clock)
         except TimeoutError:
             sample.error = f"no complete answer in {target.timeout:g} s"
-        except (httpx.HTTPError, msgspec.DecodeError) as error:
+        except (
+            httpx.HTTPError,
+            httpx.InvalidURL,
+            msgspec.DecodeError,
+            UnicodeDecodeError,
+        ) as error:
             sample.error = f"{type(error).__name__}: {error}"
         sample.ended = clock()
         room.release()

@@ -19,10 +19,10 @@ def save_plot(samples: Sequence[Sample], path: Path) -> None:
     points = timeline.scatter([s.sent for s in good], first_token, s=14, c=cached, vmin=0, vmax=100)
     figure.colorbar(points, label="Prompt tokens cached (%)")
     if bad := [sample.sent for sample in samples if sample.error is not None]:
-        timeline.plot(bad, [0] * len(bad), "x", color="tab:red", label="Failed or refused")
+        timeline.plot(bad, [0] * len(bad), "rx", clip_on=False, label="Failed or refused")
         timeline.legend()
     timeline.set(xlabel="Sent (s)", ylabel="First token (ms)")
-    timeline.set_ylim(bottom=0)
+    timeline.set_ylim(0, 1.08 * max(first_token, default=1))
 
     gaps = [1000 * (b - a) for sample in good for a, b in pairwise(sample.chunks)]
     for label, values in (("First token", first_token), ("Between chunks", gaps)):

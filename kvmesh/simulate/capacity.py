@@ -21,7 +21,7 @@ def find_capacity(
 
     A variant after the first costs only one replay, unless it beats the best so far.
     """
-    estimate = round(math.log(estimated_speed(trace, scenario), _RUNG))
+    estimate = _estimated_rung(trace, scenario)
     best, record = setups[0], None
     for setup in setups:
         if record is None:
@@ -34,7 +34,12 @@ def find_capacity(
     return best, record
 
 
-def estimated_speed(trace: Trace, scenario: Scenario) -> float:
+def fastest_tried(trace: Trace, scenario: Scenario) -> float:
+    """A trace that passes even at this speed is too small to load the cluster."""
+    return _RUNG ** (_estimated_rung(trace, scenario) + _RANGE)
+
+
+def _estimated_rung(trace: Trace, scenario: Scenario) -> int:
     """The speed at which the groups would be just busy if nothing were cached."""
     work = sum(
         request.input_length / scenario.prefill_rate
@@ -42,7 +47,7 @@ def estimated_speed(trace: Trace, scenario: Scenario) -> float:
         + request.output_length * scenario.step_seconds / scenario.max_num_seqs
         for request in trace.requests
     )
-    return trace.seconds * scenario.groups / work
+    return round(math.log(trace.seconds * scenario.groups / work, _RUNG))
 
 
 def _search(

@@ -5,10 +5,13 @@ from dataclasses import asdict, dataclass, fields
 from rich.console import Console
 from rich.table import Table
 
+from kvmesh.simulate.capacity import fastest_tried
 from kvmesh.simulate.replay import Outcome
 from kvmesh.simulate.scenario import Scenario
 from kvmesh.simulate.study import Finding
 from kvmesh.trace import Trace
+
+_NOTABLE_SHARE = 0.01
 
 
 @dataclass(frozen=True)
@@ -62,12 +65,19 @@ class Report:
             console.print(f"\nOn time: {targets}, at {self.speed:g}× the trace's speed.")
         console.print(f"One LRU cache of the same total size hits {self.single_lru_hit_rate:.1%}.")
         for finding in self.policies:
-            if finding.outcome and (share := finding.outcome.set_aside / len(trace.requests)):
-                console.print(
-                    f"At this speed {finding.setup.name} is overloaded: it lets the largest "
-                    f"{share:.1%} of the requests wait (see p99). To size a cluster for lasting "
-                    "load, use --no-triage."
-                )
+            if finding.outcome and (warning := self._warning(finding.outcome)):
+                console.print(f"{finding.setup.name}: {warning}")
+
+    def _warning(self, outcome: Outcome) -> str | None:
+        if self.speed is None and outcome.speed >= fastest_tried(self.trace, self.scenario):
+            return "the trace is too small to load this cluster, so the capacity is higher still."
+        share = outcome.set_aside / len(self.trace.requests)
+        if share >= _NOTABLE_SHARE:
+            return (
+                f"at this speed it is overloaded, and lets the largest {share:.0%} of the requests "
+                "wait (see p99). To size a cluster for lasting load, use --no-triage."
+            )
+        return None
 
     def _table(self) -> Table:
         table = Table(box=None, pad_edge=False)

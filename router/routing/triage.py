@@ -45,7 +45,7 @@ class Triage:
         sizes.append(size)
         mean = fmean(sizes)
         overloaded = self._backlog > _BEHIND * mean and 0 < median < _SWAMPED * mean
-        if not overloaded or size < _LARGE * mean:
+        if not overloaded or len(ranked) == 1 or size < _LARGE * mean:
             return
         if sum(other >= size for other in sizes) <= _LARGEST_SHARE * len(sizes):
             slow = ranked[-math.ceil(_SLOW_GROUPS * len(ranked))]
