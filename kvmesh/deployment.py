@@ -76,6 +76,8 @@ class Deployment:
             raise StartupError(
                 f"cannot listen on {config.host}:{config.port}: {error.cause}"
             ) from None
+        except TimeoutError as error:
+            raise StartupError(f"Ray Serve did not start: {error}") from None
         # Where Serve was running already, it keeps its address.
         self._config = with_serve_address(config)
 

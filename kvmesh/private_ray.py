@@ -14,6 +14,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from unittest import mock
 
+from cluster.errors import StartupError
 from worker.cores import usable_cores
 
 # Blocks on their way between groups are all that Ray's object store holds.
@@ -32,6 +33,7 @@ LOCAL_TUNING = {
     "RAY_SERVE_CONTROL_LOOP_INTERVAL_S": "0.2",
     # At Ray's default of 15, any other busy program on the machine would starve the ranks.
     "RAY_worker_niceness": "0",
+    "RAY_raylet_start_wait_time_s": "120",  # the default is too short for a busy machine
     # Ray would start an idle worker for every core.
     "RAY_enable_worker_prestart": "0",
     "RAY_prestart_worker_first_driver": "0",
@@ -106,6 +108,9 @@ def private_ray(folder: Path, use_gpus: bool) -> Iterator[None]:
                 logging_level=logging.CRITICAL,
                 _temp_dir=str(folder),
             )
+    except Exception as error:  # Ray raises a plain Exception when its processes do not come up
+        raise StartupError(f"the private Ray cluster did not start: {error}") from error
+    try:
         yield
     finally:
         ray.shutdown()

@@ -70,7 +70,9 @@ def _settings(pairs: Iterable[tuple[Any, Any]], where: str) -> dict[str, Any]:
 
 def _read_file(file: Path) -> list[tuple[Any, Any]]:
     text = read_text(file)
-    if file.suffix.lower() != ".json" or not text.strip():
+    if not text.strip():  # more likely a failed copy than a wish for every default
+        raise StartupError(f"{file} is empty")
+    if file.suffix.lower() != ".json":
         return _read_yaml(file, text)
     try:
         document = json.loads(text, object_pairs_hook=tuple)
@@ -84,8 +86,9 @@ def _read_file(file: Path) -> list[tuple[Any, Any]]:
 def _read_yaml(file: Path, text: str) -> list[tuple[Any, Any]]:
     """Values stay text, as flags do, so YAML cannot turn a revision like 0123456 into a number."""
     try:
-        # Tabs mean nothing in a flat file, but YAML refuses them between tokens.
-        documents = list(yaml.compose_all(text.replace("\t", " "), Loader=yaml.BaseLoader))
+        # YAML refuses tabs, and the no-break spaces of text copied from a page, between tokens.
+        spaced = text.replace("\t", " ").replace(":\u00a0", ": ")
+        documents = list(yaml.compose_all(spaced, Loader=yaml.BaseLoader))
     except yaml.MarkedYAMLError as error:
         line = error.problem_mark.line + 1 if error.problem_mark else 1
         raise StartupError(f"{file}, line {line}: not valid YAML: {error.problem}") from None

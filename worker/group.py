@@ -129,9 +129,14 @@ class Group:
         log.debug("group %s is ready, with %d tokens from its peers", self._id, tokens)
 
     def _spawn(self, rank: int) -> Any:
-        actor = ray.remote(max_concurrency=_RANK_THREADS, concurrency_groups={"health": 1})
+        bundles = ray.util.get_current_placement_group()
+        assert bundles is not None
+        threads: dict[str, Any] = {
+            "max_concurrency": _RANK_THREADS,
+            "concurrency_groups": {"health": 1},
+        }
         return (
-            actor(self.rank_actor)
+            ray.remote(**threads)(self.rank_actor)
             .options(
                 name=self._registry.rank_name(self._id, rank),
                 namespace=NAMESPACE,
@@ -139,7 +144,7 @@ class Group:
                 num_gpus=self._spec.gpus,
                 enable_task_events=False,
                 scheduling_strategy=PlacementGroupSchedulingStrategy(
-                    ray.util.get_current_placement_group(), placement_group_bundle_index=rank
+                    bundles, placement_group_bundle_index=rank
                 ),
             )
             .remote(self._registry, self._spec.environment)

@@ -54,6 +54,7 @@ def test_yaml_does_not_reinterpret_values(tmp_path):
         ('{"port": 1,\n}', "a.json", "line [12]: not valid JSON"),
         ('{"replicas": true}', "a.json", "replicas: is not a yes-or-no"),
         ("cache:\n  block_size: 16", "a.yaml", "line 1: cache must be a single value"),
+        ("\n", "a.yaml", "a.yaml is empty"),
         ("port=80", "a.yaml", "expected one `setting: value`"),
         (TEXTS["a.yaml"].encode("cp1252"), "a.yaml", "line 2: not valid UTF-8"),
     ],
