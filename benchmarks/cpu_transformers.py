@@ -47,7 +47,7 @@ def transformers_rate(
     model.generate(
         ids,
         attention_mask=torch.ones_like(ids),
-        past_key_values=cache,
+        cache=cache,
         do_sample=False,
         max_new_tokens=output + 1,
         min_new_tokens=output + 1,
