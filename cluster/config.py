@@ -33,7 +33,13 @@ _DTYPE_ALIASES = {
 }
 
 RoutingPolicyName = Literal[
-    "kvmesh", "round-robin", "least-loaded", "prefix-threshold", "overlap-cost", "lmetric"
+    "kvmesh",
+    "kvmesh-no-triage",
+    "round-robin",
+    "least-loaded",
+    "prefix-threshold",
+    "overlap-cost",
+    "lmetric",
 ]
 Size = Annotated[int, BeforeValidator(lambda v: parse_size(v) if isinstance(v, str) else v)]
 
@@ -119,7 +125,7 @@ class ServeConfig(BaseModel):
     disk_cache_size: Size = Field(default=20 * 2**30, ge=0)
     """The most that the disk cache folder may hold."""
     routing_policy: RoutingPolicyName = "kvmesh"
-    """How a request's group is chosen."""
+    """How a request's group is chosen. Under overload, kvmesh lets the largest requests wait."""
 
     api_key: SecretStr | None = None
     """The key that clients must send. Also read from KVMESH_API_KEY."""

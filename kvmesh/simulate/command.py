@@ -2,7 +2,7 @@
 
 import json
 from pathlib import Path
-from typing import Annotated, get_args
+from typing import Annotated
 
 import typer
 from rich.console import Console
@@ -24,9 +24,6 @@ def simulate(
         bool, typer.Option("--compare", help="Run every policy, and kvmesh part by part.")
     ] = False,
     routing_policy: Annotated[RoutingPolicyName, typer.Option(help="The policy.")] = "kvmesh",
-    triage: Annotated[
-        bool, typer.Option(help="Whether kvmesh lets the largest requests wait under overload.")
-    ] = True,
     speed: Annotated[
         float | None, positive("Replay once, this many times as fast, and find no capacity.")
     ] = None,
@@ -62,7 +59,7 @@ def simulate(
     """Find how much of a trace's traffic a cluster can serve, without running a model."""
     from kvmesh.simulate.capacity import single_lru_hit_rate
     from kvmesh.simulate.report import Report
-    from kvmesh.simulate.study import ABLATIONS, study, variants
+    from kvmesh.simulate.study import ABLATIONS, COMPARED, study, variants
 
     requests = read_trace(trace, trace_block_size)
     if speed is None and not requests.seconds:
@@ -86,8 +83,8 @@ def simulate(
         first_token_seconds=first_token_ms / 1e3,
         token_seconds=token_ms / 1e3,
     )
-    names = get_args(RoutingPolicyName) if compare else [routing_policy]
-    contenders = [variants(name, compare and speed is None, triage) for name in names]
+    names = COMPARED if compare else [routing_policy]
+    contenders = [variants(name, compare and speed is None) for name in names]
     contenders += [[setup] for setup in ABLATIONS if compare]
     errors = Console(stderr=True)
     with Progress(console=errors, transient=True, disable=not errors.is_terminal) as progress:

@@ -75,7 +75,7 @@ class Report:
         if share >= _NOTABLE_SHARE:
             return (
                 f"at this speed it is overloaded, and lets the largest {share:.0%} of the requests "
-                "wait (see p99). To size a cluster for lasting load, use --no-triage."
+                "wait (see p99). To size for lasting load, use --routing-policy kvmesh-no-triage."
             )
         return None
 

@@ -8,6 +8,7 @@ import signal
 from collections.abc import Callable, Sequence
 from concurrent.futures import ProcessPoolExecutor, as_completed
 from dataclasses import dataclass
+from typing import get_args
 
 from cluster.config import RoutingPolicyName
 from kvmesh.simulate.capacity import find_capacity
@@ -31,6 +32,9 @@ _TUNED: dict[RoutingPolicyName, list[Policy]] = {
     "overlap-cost": [OverlapCost(weight) for weight in (16, 64, 4, 1)],
 }
 
+# kvmesh without triage is the last of the ablations.
+COMPARED = [name for name in get_args(RoutingPolicyName) if name != "kvmesh-no-triage"]
+
 # Each adds one part to the one before; the whole `kvmesh` policy adds triage to the last.
 ABLATIONS = [
     Setup("routing", LeastDelay(pulls=False, triage=False), lru=True),
@@ -51,12 +55,10 @@ class Finding:
         return {name: None if value == math.inf else value for name, value in values.items()}
 
 
-def variants(name: RoutingPolicyName, tuned: bool = False, triage: bool = True) -> list[Setup]:
+def variants(name: RoutingPolicyName, tuned: bool = False) -> list[Setup]:
     """A policy as `kvmesh serve` runs it, or with `tuned`, each of the settings worth trying."""
-    if name == "kvmesh":
-        return [Setup(name, LeastDelay(triage=triage), lru=False)]
     policies = _TUNED[name] if tuned and name in _TUNED else [create_policy(name)]
-    return [Setup(name, policy, lru=True) for policy in policies]
+    return [Setup(name, policy, lru=not isinstance(policy, LeastDelay)) for policy in policies]
 
 
 def study(

@@ -26,8 +26,8 @@ def trace_of(*requests):
     return Trace.of(lines, 500)
 
 
-def replay(trace, scenario=ONE, policy="kvmesh", speed=1, **options):
-    return Replay(trace, scenario, variants(policy, **options)[0], speed).run()
+def replay(trace, scenario=ONE, policy="kvmesh", speed=1):
+    return Replay(trace, scenario, variants(policy)[0], speed).run()
 
 
 def test_one_request_takes_its_chunks_and_then_its_steps():
@@ -114,7 +114,7 @@ def test_triage_spares_most_requests_under_overload():
     scenario = Scenario(first_token_seconds=1, token_seconds=1)
     outcome = replay(trace, scenario)
     assert outcome.set_aside < 60
-    assert outcome.attainment > replay(trace, scenario, triage=False).attainment + 0.3
+    assert outcome.attainment > replay(trace, scenario, "kvmesh-no-triage").attainment + 0.3
 
 
 @pytest.mark.parametrize(("sizes", "rate"), [([1] * 19 + [15], 2), ([2], 30)])
