@@ -33,7 +33,6 @@ LOCAL_TUNING = {
     "RAY_SERVE_CONTROL_LOOP_INTERVAL_S": "0.2",
     # At Ray's default of 15, any other busy program on the machine would starve the ranks.
     "RAY_worker_niceness": "0",
-    "RAY_raylet_start_wait_time_s": "120",  # the default is too short for a busy machine
     # Ray would start an idle worker for every core.
     "RAY_enable_worker_prestart": "0",
     "RAY_prestart_worker_first_driver": "0",
