@@ -42,6 +42,7 @@ def load_vocabulary(model_folder: Path, logits: int = 0) -> Vocabulary:
     size, added = _size(source), source.get_added_tokens_decoder()
     source.add_special_tokens([_END])
     end = source.token_to_id(_END)
+    assert end is not None
     tokenizer = LLTokenizer(source.to_str(), n_vocab=max(logits, size, end + 1), eos_token=end)
     markers = {
         token.content: token_id

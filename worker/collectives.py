@@ -52,10 +52,10 @@ class TorchCollectives:
             self._group = dist.ProcessGroupNCCL(store, rank, size, nccl)
         else:
             # Left alone, gloo binds to whatever the host name resolves to.
-            gloo: Any = dist.ProcessGroupGloo._Options()
+            gloo = dist.ProcessGroupGloo._Options()  # type: ignore[attr-defined]
             gloo._devices = [dist.ProcessGroupGloo.create_device(hostname=host)]
             gloo._timeout = timedelta(seconds=timeout)
-            self._group = dist.ProcessGroupGloo(store, rank, size, gloo)  # type: ignore[arg-type]
+            self._group = dist.ProcessGroupGloo(store, rank, size, gloo)
 
     def all_reduce(self, tensor: Tensor) -> Tensor:
         self._group.allreduce([tensor]).wait()

@@ -52,7 +52,8 @@ class Handover:
         pool = self._cache.device[0]
         for place, peer in enumerate(peers):
             seconds = (deadline - time.monotonic()) / (len(peers) - place)
-            offers = self._borrowing.ask(peer, ListOffers(self._wanted), list[Offer], seconds) or []
+            listing = ListOffers(self._wanted)
+            offers: list[Offer] = self._borrowing.ask(peer, listing, list[Offer], seconds) or []
             room = int(pool.total * _WARM_SHARE) - (pool.total - pool.free)
             most = max(0, room) // (len(peers) - place)
             gained += self._borrowing.adopt(peer, offers, most, False, seconds)

@@ -194,7 +194,7 @@ class Rank:
     def _follow(self, parts: Assembly, folder: CacheFolder | None, host: str) -> None:
         assert self._meeting is not None
         rank, store = self._placement.rank, self._meeting.store
-        store.set(f"rank {rank}", msgspec.json.encode(self._describe(parts)))
+        store.set(f"rank {rank}", msgspec.json.encode(self._describe(parts)).decode())
         port, secret = store.get("control").decode().split()
         leader = Leader(host, int(port), secret, rank, _MEETING_SECONDS)
         self._links.callback(leader.close)
