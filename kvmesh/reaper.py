@@ -19,13 +19,14 @@ _MARK = "KVMESH_CLUSTER_FOLDER"
 
 @contextlib.contextmanager
 def reaped(folder: Path) -> Iterator[dict[str, str]]:
-    """Yields a variable. No process started with it outlives the block, and nor does `folder`."""
+    """Yields variables. No process started with them outlives the block, and nor does `folder`."""
     with subprocess.Popen(
         [sys.executable, "-P", __file__, str(folder)],
         stdin=subprocess.PIPE,
         start_new_session=True,  # out of reach of the signals that end its owner
     ):
-        yield {_MARK: str(folder)}
+        # Without SPT_NOENV, a Ray process that sets its title may overwrite the mark.
+        yield {_MARK: str(folder), "SPT_NOENV": "1"}
 
 
 def marked(folder: str) -> list[psutil.Process]:

@@ -1,3 +1,5 @@
+import signal
+
 import pytest
 
 from cluster.checkpoint import fetch_metadata, fetch_weights
@@ -11,3 +13,9 @@ def default_model():
     folder = fetch_metadata(config)
     fetch_weights(config, folder, print)
     return folder
+
+
+@pytest.fixture(scope="session", autouse=True)
+def interruptible_children():
+    """A shell's background job ignores SIGINT, and so would the commands that tests interrupt."""
+    signal.signal(signal.SIGINT, signal.default_int_handler)
