@@ -25,7 +25,7 @@ from transformers import AutoConfig, AutoModelForCausalLM
 from cluster.config import ServeConfig
 from tests.support.groups import request, running_group
 
-USERS, PROMPT, STEPS, ROUNDS, VOCAB = 8, 128, 16, 3, 8192
+USERS, PROMPT, STEPS, ROUNDS, VOCAB = 8, 32, 12, 3, 8192
 
 
 def shape(layers: int, hidden: int, inner: int, heads: int, kv_heads: int, **more: Any) -> Any:

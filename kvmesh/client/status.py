@@ -96,7 +96,7 @@ def _describe(cluster: Any) -> RenderableType:
 
 
 def _table(groups: list[Any]) -> Table:
-    table = Table(box=None, pad_edge=False, padding=(0, 1), header_style="dim")
+    table = Table(box=None, pad_edge=False, padding=(0, 1, 0, 0), header_style="dim")
     for name in ("Group", "State"):
         table.add_column(name, no_wrap=True)
     for name in ("Ranks", "Running", "Waiting", "In use", "Cached", "Free", "Host", "Disk", "Hits"):
