@@ -3,7 +3,6 @@
 import os
 import sys
 from importlib.machinery import ModuleSpec, PathFinder
-from importlib.util import find_spec
 from pathlib import Path
 
 _PACKAGES = ("cluster", "router", "worker")
@@ -13,9 +12,9 @@ _ROOT = Path(__file__).resolve().parent.parent
 def refuse_shadows() -> None:
     """Raise ImportError, naming the file, if one of the packages would not be ours."""
     for name in _PACKAGES:
-        spec = (
-            getattr(sys.modules[name], "__spec__", None) if name in sys.modules else find_spec(name)
-        )
+        # By the path alone: an editable install's own finder would settle the clash in silence.
+        module = sys.modules.get(name)
+        spec = PathFinder.find_spec(name) if module is None else getattr(module, "__spec__", None)
         if spec is not None and _is_shadow(spec):
             raise ImportError(
                 f"{spec.origin} hides kvmesh's own package `{name}`. Rename it, or keep its folder "
