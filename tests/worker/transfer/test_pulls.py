@@ -198,7 +198,9 @@ def test_a_full_heir_makes_room_only_for_what_is_worth_more():
         assert [b.run(prompt).cached_tokens for prompt in (hot, own, stale)] == [4 * B, 4 * B, 0]
 
 
-def test_a_retiring_group_moves_its_streams_with_their_blocks():
+def test_a_retiring_group_moves_its_streams_with_their_blocks(monkeypatch):
+    compute = Runner._compute  # slowed, so that the stream cannot end before the hand-off does
+    monkeypatch.setattr(Runner, "_compute", lambda *args: time.sleep(0.02) or compute(*args))
     made = request(PROMPT, 900, temperature=1.0, seed=3)
     first, second = pair({"max_num_seqs": 1})
     with first as a, second as b, a.client() as client:
@@ -207,6 +209,7 @@ def test_a_retiring_group_moves_its_streams_with_their_blocks():
         begun = client.results[made.request_id][0]
         client.until(lambda: begun.tokens)
         a.drain(["b"])
+        monkeypatch.undo()
         client.until(lambda: all(choices[0].finish for choices in client.results.values()))
         assert begun.finish is Finish.MOVED and a.run([1]).finish is Finish.MOVED
         ((rest,),) = b.generate([Submit(made, resume={0: begun.tokens})])
