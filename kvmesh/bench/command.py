@@ -118,7 +118,7 @@ def bench(
 def _check_plot(path: Path) -> None:
     """Before the run, which may be long."""
     if find_spec("matplotlib") is None:
-        raise StartupError("--plot needs matplotlib: pip install 'kvmesh[plot]'")
+        raise StartupError("--plot needs matplotlib: pip install matplotlib")
     if path.suffix.lower() not in _PLOT_KINDS:
         raise StartupError(f"--plot needs a name that ends in {', '.join(_PLOT_KINDS)}, not {path}")
     if not path.parent.is_dir():
