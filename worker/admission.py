@@ -4,6 +4,7 @@ The prefix may be on its way from a running sequence that computes it, from a lo
 peer. Waiting for those is what makes a burst with one cold prefix prefill it once.
 """
 
+from bisect import bisect_left
 from collections import Counter
 from collections.abc import Iterable, Sequence
 from enum import Enum, auto
@@ -36,13 +37,9 @@ def shared_prefix(first: PrefixHashes, second: PrefixHashes) -> int:
     """How many leading tokens two sequences of one tenant share."""
     if first.root != second.root:
         return 0
-    low, high = 0, min(len(first.blocks), len(second.blocks))
-    while low < high:
-        middle = (low + high) // 2
-        low, high = (
-            (middle + 1, high) if first.blocks[middle] == second.blocks[middle] else (low, middle)
-        )
-    start, end = low * first.block_size, (low + 1) * first.block_size
+    blocks = range(min(len(first.blocks), len(second.blocks)))
+    equal = bisect_left(blocks, True, key=lambda n: first.blocks[n] != second.blocks[n])
+    start, end = equal * first.block_size, (equal + 1) * first.block_size
     return start + common_tokens(first.between(start, end), second.between(start, end))
 
 
@@ -124,8 +121,7 @@ class Admission:
     def _fetch(self, seq: BatchSeq, blocks: list[Block], missing: list[Block]) -> None:
         seq.pinned = blocks
         seq.fetches += 1
-        for span, lane in blocks:
-            self._cache.lease(span, lane)
+        self._cache.lease_all(blocks)
         if idle := [(span, lane) for span, lane in missing if not span.loading >> lane & 1]:
             seq.fetched.append(self._fetcher.promote(idle).tokens)
 

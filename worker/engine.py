@@ -1,6 +1,7 @@
 """Rank 0's loop: take what has arrived, schedule, run, record, publish.
 
-All the group's bookkeeping belongs to this one thread. Other threads reach it through `post`.
+All the group's bookkeeping belongs to this one thread. Other threads reach it through `post`,
+except to lease blocks for a peer, which they do under `books`.
 """
 
 import threading

@@ -56,6 +56,10 @@ class BlockCache:
                 pool.cached.discard(span)
         span.leases[lane] += 1
 
+    def lease_all(self, blocks: Iterable[Block]) -> None:
+        for span, lane in blocks:
+            self.lease(span, lane)
+
     def release(self, span: Span, lane: int) -> None:
         assert span.leases[lane] > 0
         span.leases[lane] -= 1

@@ -69,8 +69,7 @@ class Borrowing:
         pulls.append(hashes)
         # What we have of the prefix must not be evicted to make room for the rest of it.
         ours: list[Block] = list(self._cache.match(hashes).blocks(self._cache.layout))
-        for span, lane in ours:
-            self._cache.lease(span, lane)
+        self._cache.lease_all(ours)
 
         def conclude() -> None:
             self._cache.release_all(ours)

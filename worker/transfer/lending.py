@@ -67,8 +67,7 @@ class Lending:
             for span in filter(None, map(cache.spans.get, borrow.hashes)):
                 lanes = range(len(cache.layout.lanes))
                 blocks += [(span, lane) for lane in lanes if span.in_memory >> lane & 1]
-        for span, lane in blocks:
-            cache.lease(span, lane)
+        cache.lease_all(blocks)
         loan = next(self._ids)
         timer = threading.Timer(borrow.seconds, self.take_back, (loan,))
         timer.daemon = True
