@@ -3,6 +3,7 @@
 CPU time is summed over every process of the cluster; the client's is left out. HAProxy mode listens
 on every interface, so run that one in a network namespace or behind a firewall.
 
+    python -m benchmarks.overhead --mode local
     python -m benchmarks.overhead --mode proxy
     unshare -rn sh -c 'ip link set lo up && python -m benchmarks.overhead --mode haproxy'
 """
@@ -25,6 +26,7 @@ from cluster.config import ServeConfig
 from kvmesh.local import free_port
 from kvmesh.private_ray import prepare_environment, private_ray, short_temp_folder
 from kvmesh.reaper import reaped
+from kvmesh.shared_port import SharedPort
 
 HAPROXY_MODE = {
     "RAY_SERVE_ENABLE_HA_PROXY": "1",
@@ -114,15 +116,24 @@ def fake_cluster(mode: str) -> Iterator[int]:
             from kvmesh.capacity import Capacity
 
             logging.getLogger("ray.serve").setLevel(logging.ERROR)
-            serve.start(http_options={"port": port}, logging_config={"enable_access_log": False})
-            serve.run(bind(ServeConfig(), Capacity.of_cluster(), FakeGroup))
+            port_at = None
+            if mode == "local":
+                shared = SharedPort("127.0.0.1", port)
+                shared.offer(folder)
+                port_at = shared.offered_at
+            serve.start(
+                proxy_location="Disabled" if port_at else "HeadOnly",
+                http_options={"port": port},
+                logging_config={"enable_access_log": False},
+            )
+            serve.run(bind(ServeConfig(), Capacity.of_cluster(), port_at, FakeGroup))
             time.sleep(3)  # for the proxy's routes, and the gateway's link to the group
             yield port
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parser.add_argument("--mode", choices=["proxy", "haproxy"], default="proxy")
+    parser.add_argument("--mode", choices=["local", "proxy", "haproxy"], default="local")
     parser.add_argument("--tokens", type=int, default=1000, help="in each stream")
     options = parser.parse_args()
     with fake_cluster(options.mode) as port:

@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Mapping
+from pathlib import Path
 from typing import Any
 
 from ray import serve
@@ -41,8 +42,12 @@ def build_app(args: Mapping[str, Any] | ServeConfig) -> serve.Application:
 
 
 def bind(
-    config: ServeConfig, capacity: Capacity, group_class: type[Group] = Group
+    config: ServeConfig,
+    capacity: Capacity,
+    port_at: Path | None = None,
+    group_class: type[Group] = Group,
 ) -> serve.Application:
+    """With `port_at`, the gateways serve the `SharedPort` that is offered there."""
     placed = fit(config, capacity)
     environment = _hub_environment()
     reserved = {"CPU": placed.rank.cpus, "GPU": placed.rank.gpus}
@@ -76,7 +81,7 @@ def bind(
         **common,
     )(serve.ingress()(Gateway))
     spec = GroupSpec(config, placed.device, placed.rank.cpus, placed.rank.gpus, environment)
-    return gateways.bind(config, environment, groups.bind(spec))
+    return gateways.bind(config, environment, port_at, groups.bind(spec))
 
 
 def _hub_environment() -> dict[str, str]:

@@ -17,6 +17,7 @@ from cluster.registry import GroupRecord, Registry
 from kvmesh.app import bind
 from kvmesh.capacity import Capacity, fit
 from kvmesh.ingress import with_serve_address
+from kvmesh.shared_port import SharedPort
 from kvmesh.terminal import Terminal, base_url
 from worker.group import RETIRE_SLACK_SECONDS
 
@@ -30,8 +31,10 @@ _PLACEMENT_SECONDS = 900
 
 
 class Deployment:
-    def __init__(self, config: ServeConfig, terminal: Terminal) -> None:
+    def __init__(self, config: ServeConfig, terminal: Terminal, port: SharedPort | None) -> None:
+        """A private cluster has a `port` of its own. A joined one is reached through Serve's."""
         self._config = config
+        self._port = port
         self._terminal = terminal
         self._registry = Registry(APP_NAME)
 
@@ -64,11 +67,10 @@ class Deployment:
 
     def _start_serve(self) -> None:
         config = self._config
+        proxies = "HeadOnly" if config.gateways == 1 else "EveryNode"
         try:
             serve.start(
-                proxy_location="HeadOnly"
-                if config.address is None or config.gateways == 1
-                else "EveryNode",
+                proxy_location="Disabled" if self._port else proxies,
                 http_options={"host": config.host, "port": config.port},
                 logging_config={"log_level": "WARNING", "enable_access_log": False},
             )
@@ -78,12 +80,13 @@ class Deployment:
             ) from None
         except TimeoutError as error:
             raise StartupError(f"Ray Serve did not start: {error}") from None
-        # Where Serve was running already, it keeps its address.
-        self._config = with_serve_address(config)
+        if self._port is None:  # where Serve was running already, it keeps its address
+            self._config = with_serve_address(config)
 
     def _deploy(self, capacity: Capacity) -> None:
         self._registry.forget()
-        target = serve.RunTarget(bind(self._config, capacity), name=APP_NAME)
+        port_at = self._port.offered_at if self._port else None
+        target = serve.RunTarget(bind(self._config, capacity, port_at), name=APP_NAME)
         try:
             serve.run_many(
                 [target],
@@ -151,7 +154,8 @@ class Deployment:
             time.sleep(_POLL_SECONDS)
             if time.monotonic() - checked > _WATCH_SECONDS:
                 checked = time.monotonic()
-                self._status()
+                if self._port is None:  # it is costly, and nobody else can reach a private cluster
+                    self._status()
                 if (failure := self._registry.failure()) and failure != shown:
                     shown = failure
                     self._terminal.warn(failure)
@@ -163,6 +167,8 @@ class Deployment:
         return status
 
     def _drain(self, stop_insisted: Callable[[], bool]) -> None:
+        if self._port is not None:
+            self._port.close()
         serve.delete(APP_NAME, _blocking=False)
         deadline = time.monotonic() + self._config.drain_timeout + RETIRE_SLACK_SECONDS + 5
         while APP_NAME in serve.status().applications:

@@ -1,10 +1,12 @@
 """The gateway as a Serve deployment, and its view of the cluster through Ray."""
 
 import asyncio
+import gc
 import os
 import time
 from collections.abc import Callable, Mapping
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 from typing import Any, TypeVar
 
 from ray import serve
@@ -16,10 +18,13 @@ from cluster.directory import GroupListing
 from cluster.errors import StartupError
 from cluster.logs import configure_logging
 from cluster.registry import Registry
+from kvmesh import shared_port
+from kvmesh.direct_http import DirectHttp
 
 T = TypeVar("T")
 
 _REPORT_LIFE_SECONDS = 60.0
+_LAST_WORDS_SECONDS = 10.0  # a drain outlasts the groups', so that their last tokens get out
 
 
 class RayDirectory:
@@ -76,9 +81,17 @@ def with_serve_address(config: ServeConfig) -> ServeConfig:
 
 class Gateway:
     async def __init__(  # type: ignore[misc]
-        self, config: ServeConfig, environment: Mapping[str, str], groups: DeploymentHandle
+        self,
+        config: ServeConfig,
+        environment: Mapping[str, str],
+        port_at: Path | None,
+        groups: DeploymentHandle,
     ) -> None:
-        """`groups` only makes them part of the application: requests take a stream of our own."""
+        """`port_at` is where a `SharedPort` is offered; without one, Serve brings the requests.
+
+        `groups` only makes them part of the application: requests take a stream of our own.
+        """
+        self._http: DirectHttp | None = None
         for name, value in environment.items():
             os.environ.setdefault(name, value)
         configure_logging(config)
@@ -86,24 +99,35 @@ class Gateway:
         from router.gateway import create_gateway
 
         registry = Registry(serve.get_replica_context().app_name)
-        config = await asyncio.to_thread(with_serve_address, config)
+        if port_at is None:
+            config = await asyncio.to_thread(with_serve_address, config)
         directory = RayDirectory(config, registry)
         try:
             self._gateway = await asyncio.to_thread(create_gateway, config, directory)
+            listener = await asyncio.to_thread(shared_port.take, port_at) if port_at else None
         except Exception as error:
             await asyncio.to_thread(registry.report_start_failure, "a gateway", error)
             if isinstance(error, StartupError):
                 raise StartupError(str(error)) from None
             raise
         await self._gateway.start()
+        if listener is not None:
+            self._http = DirectHttp(
+                self._gateway.app, listener, config.drain_timeout + _LAST_WORDS_SECONDS
+            )
+        gc.freeze()  # or each full collection would pause every stream to walk Ray's modules
 
     def __serve_build_asgi_app__(self) -> Any:
         return self._gateway.app
 
     async def check_health(self) -> None:
         self._gateway.check()
+        if self._http is not None:
+            self._http.check()
 
     async def __del__(self) -> None:
-        """Serve calls this once the requests in flight have ended, or after a failed start."""
+        """Serve calls this when its own requests have ended, or after a failed start."""
+        if self._http is not None:
+            await self._http.drain()
         if hasattr(self, "_gateway"):
             await self._gateway.stop()

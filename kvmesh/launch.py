@@ -1,7 +1,6 @@
 """`kvmesh serve` from start to finish: check, get a Ray cluster, deploy, await a signal, drain."""
 
 import contextlib
-import errno
 import logging
 import os
 import signal
@@ -19,6 +18,7 @@ from kvmesh.local import PARENT_VARIABLE
 from kvmesh.private_ray import prepare_environment, private_ray, short_temp_folder
 from kvmesh.reaper import reaped
 from kvmesh.settings import with_absolute_paths
+from kvmesh.shared_port import SharedPort
 from kvmesh.terminal import Terminal
 
 _QUIET_RAY = {
@@ -61,11 +61,11 @@ def serve_until_stopped(config: ServeConfig) -> None:
     config = with_absolute_paths(config)
     if config.log_level != "debug":
         _quieten_ray()
-    terminal = Terminal()
+    terminal, port = Terminal(), None
     if config.address is None:
         prepare_environment()
         # An existing cluster's nodes may have ports, folders and hub access that we lack.
-        _check_port(config.host, config.port)
+        port = SharedPort(config.host, config.port)
         with terminal.step(f"Reading {config.model_name}"):
             fetch_metadata(config)
     stop = StopRequest()
@@ -75,7 +75,9 @@ def serve_until_stopped(config: ServeConfig) -> None:
         from kvmesh.deployment import Deployment
 
         logging.getLogger("ray.serve").setLevel(logging.CRITICAL)
-        deployment = Deployment(config, terminal)
+        if port is not None:
+            port.offer(folder)
+        deployment = Deployment(config, terminal, port)
         deployment.run(stop.asked, stop.insisted)
 
 
@@ -83,18 +85,6 @@ def _quieten_ray() -> None:
     for name, value in _QUIET_RAY.items():
         os.environ.setdefault(name, value)
     warnings.filterwarnings("ignore", module=r"ray\b")
-
-
-def _check_port(host: str, port: int) -> None:
-    try:
-        family, *_, address = socket.getaddrinfo(host, port, type=socket.SOCK_STREAM)[0]
-        socket.create_server(address, family=family).close()
-    except (OSError, UnicodeError) as error:
-        number = getattr(error, "errno", None)
-        if number == errno.EADDRINUSE:
-            raise StartupError(f"port {port} is in use; choose another with --port") from None
-        reason = os.strerror(number) if number and number > 0 else "no such host"
-        raise StartupError(f"cannot listen on {host}:{port}: {reason}") from None
 
 
 @contextlib.contextmanager

@@ -54,8 +54,6 @@ def private_environment() -> dict[str, str]:
         # These modes open fixed ports on every interface.
         "RAY_SERVE_ENABLE_HA_PROXY": "0",
         "RAY_SERVE_ENABLE_DIRECT_INGRESS": "0",
-        # With it on, a second server on the same port would silently get half of the traffic.
-        "SERVE_SOCKET_REUSE_PORT_ENABLED": "0",
         # Under `uv run`, Ray would copy the current folder and build an environment for it.
         "RAY_ENABLE_UV_RUN_RUNTIME_ENV": "0",
     }

@@ -19,7 +19,7 @@ from cluster.checkpoint import fetch_metadata, fetch_weights
 from cluster.config import DEFAULT_MODEL, ServeConfig
 from cluster.sizes import parse_size
 from tests.support.checkpoints import tiny_checkpoint
-from tests.support.server import Server, alive, running_server, wait_until
+from tests.support.server import Client, Server, alive, running_server, wait_until
 
 pytestmark = pytest.mark.slow
 
@@ -37,12 +37,13 @@ def default():
 
 @pytest.fixture(scope="class")
 def pair(default, tmp_path_factory):
-    """Groups of two ranks, started from a folder whose modules have our packages' names."""
+    """Two gateways, and groups of two ranks, from a folder with modules named as ours."""
     folder = tmp_path_factory.mktemp("project")
     for name in ("worker", "router", "cluster"):
         (folder / f"{name}.py").write_text("raise SystemExit('the wrong module was imported')")
     shutil.copytree(tiny_checkpoint(), folder / "tiny")
     settings = {"replicas": 4, "tensor_parallel_size": 2, "kv_cache_tokens": 8192, "block_size": 16}
+    settings |= {"gateways": 2}
     with contextlib.chdir(folder), kvmesh.local_cluster("tiny", **settings) as cluster:
         yield Server(cluster)
 
@@ -107,14 +108,24 @@ class TestTwoGroups:
             again = pair.complete([*prompt, 50, 51, 52])
             assert (again.group, again.cached_tokens) == (first.group, len(prompt))
 
-    def test_requests_with_one_id_are_independent_behind_the_proxy(self, pair):
+    def test_requests_with_one_id_are_independent(self, pair):
         def ask(seed):
             body = {"prompt": random_prompt(seed, 9), "max_tokens": 30, "temperature": 0}
             reply = pair.http.post("/v1/completions", json=body, headers={"X-Request-Id": "same"})
+            assert reply.headers["x-request-id"] == "same"
             return reply.json()["choices"][0]["text"]
 
         with ThreadPoolExecutor(4) as pool:
             assert list(pool.map(ask, range(4))) == [ask(seed) for seed in range(4)]
+
+    def test_requests_wait_at_the_port_while_every_gateway_is_replaced(self, pair):
+        before = pair.complete(random_prompt("waiting", 40))
+        gateways = [p for p in pair.processes() if p.cmdline()[0].endswith(":Gateway")]
+        assert len(gateways) == 2
+        for gateway in gateways:
+            gateway.kill()
+        wait_until(lambda: not any(alive(gateway.pid) for gateway in gateways), interval=0.01)
+        assert Client(pair.url).complete(random_prompt("waiting", 40)).text == before.text
 
     def test_no_process_outlives_a_killed_command(self, pair):
         processes = pair.processes()
@@ -124,7 +135,7 @@ class TestTwoGroups:
         assert not os.path.exists(folder)
 
 
-def test_a_hang_up_reaches_the_group_through_the_proxy(default):
+def test_a_hang_up_reaches_the_group(default):
     body = {"prompt": "Once", "max_tokens": 8000, "ignore_eos": True, "stream": True}
     with default.http.stream("POST", "/v1/completions", json=body) as response:
         next(response.iter_lines())

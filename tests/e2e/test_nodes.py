@@ -106,6 +106,25 @@ def held_tokens(server, group, some_prompts):
     return sum(server.matches(prompt).get(group["id"], 0) for prompt in some_prompts)
 
 
+def test_requests_with_one_id_are_independent_behind_the_proxy(server):
+    def ask(prompt):
+        body = {"prompt": prompt[:9], "max_tokens": 30, "temperature": 0}
+        reply = server.http.post("/v1/completions", json=body, headers={"X-Request-Id": "same"})
+        return reply.json()["choices"][0]["text"]
+
+    some = prompts("one id", 4)
+    with ThreadPoolExecutor(4) as pool:
+        assert list(pool.map(ask, some)) == [ask(prompt) for prompt in some]
+
+
+def test_a_hang_up_reaches_the_group_through_the_proxy(server):
+    body = {"prompt": "Once", "max_tokens": 2000, "ignore_eos": True, "stream": True}
+    with server.http.stream("POST", "/v1/completions", json=body) as response:
+        next(response.iter_lines())
+    wait_until(lambda: 'outcome="cancelled"} 1.0' in server.http.get("/metrics").text, 20)
+    wait_until(lambda: server.groups()[0]["running"] == 0, 20)
+
+
 def test_a_new_group_pulls_the_hot_prefixes_before_it_is_ready(server):
     (old,) = server.hold(1)
     hot = prompts("hot", 3)
