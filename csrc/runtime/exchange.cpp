@@ -2,6 +2,7 @@
 
 #include <signal.h>
 
+#include <algorithm>
 #include <cstring>
 #include <stdexcept>
 #include <string>
@@ -10,7 +11,7 @@ namespace kvmesh {
 namespace {
 
 constexpr auto kSpin = 20us, kYield = 1000us;
-constexpr auto kCrowded = 200ms;
+constexpr Clock::duration kLeastCrowded = 2ms, kMostCrowded = 200ms;
 constexpr timespec kNap{0, 50'000'000};
 
 }  // namespace
@@ -57,7 +58,12 @@ void Exchange::wait_for(int rank) {
     const auto start = Clock::now();
     if (start >= crowded_until_) {
         const bool arrived = signal.yield(reached, kYield);
-        if (Clock::now() - start > 2 * kYield) crowded_until_ = start + kCrowded;
+        if (const auto end = Clock::now(); end - start > 2 * kYield) {
+            // Sleeping costs every exchange a wake-up, so only a crowd that stays earns much of it.
+            const bool again = start - crowded_until_ < kLeastCrowded;
+            crowded_for_ = again ? std::min(4 * crowded_for_, kMostCrowded) : kLeastCrowded;
+            crowded_until_ = end + crowded_for_;
+        }
         if (arrived) return;
     }
     while (!signal.sleep(reached, &kNap)) {

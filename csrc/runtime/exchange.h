@@ -47,6 +47,7 @@ private:
     const std::chrono::duration<double> timeout_;
     uint32_t round_ = 0;
     Clock::time_point crowded_until_;
+    Clock::duration crowded_for_{};
 };
 
 }  // namespace kvmesh
