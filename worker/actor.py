@@ -3,6 +3,7 @@
 The group's Serve replica imports this module too, so torch is imported only inside the actor.
 """
 
+import gc
 import ipaddress
 import os
 import socket
@@ -86,6 +87,7 @@ class RankActor:
     def start(self, host: str, port: int) -> GroupInfo | None:
         info = self._rank.start(host, port)
         self._started = True
+        gc.freeze()  # or each full collection would stall a step for 0.1 s, walking torch's objects
         return info
 
     @ray.method(concurrency_group="health")

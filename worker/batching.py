@@ -40,21 +40,21 @@ class BatchBuilder:
             where, what = self._tensors([cells, slots])
             self._cells[where.long()] = what
 
-    def batch(self, inputs: Sequence[DecodeInput]) -> Batch:
-        """Every input has at least one token."""
-        token_ids: list[int] = []
-        positions: list[int] = []
-        token_rows: list[int] = []
-        for step in inputs:
-            token_ids += step.input_ids
-            positions += step.position_ids
-            token_rows += [step.kv_cache.row] * len(step.input_ids)
+    def batch(self, inputs: Sequence[DecodeInput], wanted: list[int] | None = None) -> Batch:
+        """Every input has at least one token. `wanted` become `Batch.outputs`."""
         lengths = [len(step.input_ids) for step in inputs]
-        contexts = [step.kv_cache.length + len(step.input_ids) for step in inputs]
         rows = [step.kv_cache.row for step in inputs]
-        starts = [0, *accumulate(lengths)]
-        ids, at, owners, query_starts, context_lens, seq_rows = self._tensors(
-            [token_ids, positions, token_rows, starts, contexts, rows]
+        contexts = [step.position_ids[-1] + 1 for step in inputs]
+        ids, at, owners, query_starts, context_lens, seq_rows, outputs = self._tensors(
+            [
+                [token for step in inputs for token in step.input_ids],
+                [position for step in inputs for position in step.position_ids],
+                [step.kv_cache.row for step in inputs for _ in step.input_ids],
+                [0, *accumulate(lengths)],
+                contexts,
+                rows,
+                wanted or [],
+            ]
         )
         return Batch(
             token_ids=ids,
@@ -66,9 +66,10 @@ class BatchBuilder:
             tables=self.tables,
             decodes=lengths.count(1),
             max_query_len=max(lengths),
-            max_context_len=max(contexts),
+            outputs=None if wanted is None else outputs,
         )
 
     def _tensors(self, columns: list[list[int]]) -> tuple[torch.Tensor, ...]:
-        joined = np.fromiter(chain(*columns), dtype=np.int32)
-        return torch.from_numpy(joined).to(self._device).split([*map(len, columns)])
+        sizes = [*map(len, columns)]
+        joined = np.fromiter(chain(*columns), np.int32, sum(sizes))
+        return torch.from_numpy(joined).to(self._device).split_with_sizes(sizes)

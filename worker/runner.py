@@ -10,7 +10,7 @@ from cluster.request import TokenScore
 from worker.batching import BatchBuilder
 from worker.kernels.interface import Forward
 from worker.models.interface import Model
-from worker.plan import DecodeInput, NewSequence, StepPlan, milestone
+from worker.plan import DecodeInput, NewSequence, StepMetadata, StepPlan, milestone
 from worker.sampling.interface import BatchSampler, Sampler
 from worker.scheduler import StepResult
 from worker.stores import DeviceStores
@@ -83,24 +83,32 @@ class Runner:
 
     def _decode(self, inputs: Sequence[DecodeInput], result: StepResult) -> Tensor:
         """The pass through the decoder. Returns the last hidden state of each input that draws."""
+        if all(map(_only_draws, inputs)):
+            return self._forward(self._builder.batch(inputs))
+        # The tokens whose hidden states are wanted: for draws, then to be kept, then for scores.
         ends = list(zip(inputs, accumulate(len(step.input_ids) for step in inputs), strict=True))
-        rows = [end - 1 for step, end in ends if step.logits_policy is not None]
-        kept = {
-            step.metadata.keep_hidden: end - 1 for step, end in ends if step.metadata.keep_hidden
-        }
-        hidden, index = self._forward(self._builder.batch(inputs)), self._stores.index
-        if kept:
-            self._stores.hidden.rows[index([*kept])] = hidden[index([*kept.values()])]
+        wanted = [end - 1 for step, end in ends if step.logits_policy is not None]
+        draws = len(wanted)
+        keeping = [(step.metadata.keep_hidden, end - 1) for step, end in ends]
+        kept = {slot: last for slot, last in keeping if slot}
+        wanted += kept.values()
+        scored: list[tuple[StepMetadata, slice]] = []
         for step, end in ends:
-            if step.metadata.score_targets:
-                own = hidden[end - len(step.input_ids) : end]
-                result.scores[step.metadata.seq_id] = self._score(own, step)
-        return hidden if len(rows) == len(hidden) else hidden[index(rows)]
+            if count := len(step.metadata.score_targets or ()):
+                first = end - len(step.input_ids) + step.metadata.score_skip
+                scored.append((step.metadata, slice(len(wanted), len(wanted) + count)))
+                wanted += range(first, first + count)
 
-    def _score(self, hidden: Tensor, step: DecodeInput) -> list[TokenScore]:
-        metadata, rows = step.metadata, max(1, SCORE_LOGITS // self._model.vocab_size)
+        hidden = self._forward(self._builder.batch(inputs, wanted))
+        if kept:
+            self._stores.hidden.rows[self._stores.index([*kept])] = hidden[draws:][: len(kept)]
+        for metadata, rows in scored:
+            result.scores[metadata.seq_id] = self._score(hidden[rows], metadata)
+        return hidden[:draws]
+
+    def _score(self, hidden: Tensor, metadata: StepMetadata) -> list[TokenScore]:
         targets = metadata.score_targets or []
-        hidden = hidden[metadata.score_skip : metadata.score_skip + len(targets)]
+        rows = max(1, SCORE_LOGITS // self._model.vocab_size)
         scores: list[TokenScore] = []
         for first in range(0, len(targets), rows):
             logits = self._model.logits(hidden[first : first + rows])
@@ -108,3 +116,9 @@ class Runner:
                 logits, targets[first : first + rows], metadata.score_top
             )
         return scores
+
+
+def _only_draws(step: DecodeInput) -> bool:
+    """As a decode does: from its one token, with nothing to keep or to score."""
+    extras = step.metadata.keep_hidden or step.metadata.score_targets
+    return len(step.input_ids) == 1 and step.logits_policy is not None and not extras

@@ -122,12 +122,12 @@ class Scheduler:
         plan = StepPlan(self._plans, self._added, self._removed, work)
         self._added, self._removed = [], []
         self._step.sort(key=lambda entry: len(entry[1].input_ids) or math.inf)
-        draws = count()
+        plan.inputs, draws = [step for _, step in self._step], count()
         for seq, step in self._step:
             assert seq.table is not None
             seq.logits_idx = -1 if step.logits_policy is None else next(draws)
-            plan.table_writes += seq.table.writes()
-            plan.inputs.append(step)
+            if seq.table.changed:
+                plan.table_writes += seq.table.writes()
         return plan
 
     def record(self, result: StepResult, seconds: float) -> None:
@@ -135,16 +135,15 @@ class Scheduler:
         steps, self._step = self._step, []
         for seq, step in steps:
             assert seq.table is not None
-            checkpoint = False
+            seq.pos += len(step.input_ids)
+            checkpoint = seq.pos in seq.checkpoints
             if seq.checkpoints:
                 prefilled += len(step.input_ids)
-                checkpoint = seq.pos + len(step.input_ids) in seq.checkpoints
-            seq.pos += len(step.input_ids)
-            seq.checkpoints.discard(seq.pos)
+                seq.checkpoints.discard(seq.pos)
             seq.table.advance(seq.pos, checkpoint)
             if seq.prompt_scores is not None:
                 seq.prompt_scores += result.scores.get(seq.seq_id, ())
-            if seq.pos == seq.known:
+            if not seq.checkpoints:  # the last of them is where its known tokens end
                 self._produce(seq, result.drawn[seq.logits_idx] if seq.logits_idx >= 0 else None)
             seq.logits_idx = -1
         if steps:
@@ -217,6 +216,28 @@ class Scheduler:
 
     def _reserve(self, seq: BatchSeq, budget: int) -> DecodeInput | None:
         """Put the sequence's next tokens in this step, if there are blocks for them."""
+        step = self._decode(seq) if seq.decoding else self._chunk(seq, budget)
+        if step is not None:
+            self._step.append((seq, step))
+        return step
+
+    def _decode(self, seq: BatchSeq) -> DecodeInput | None:
+        """What `_chunk` would give, at a third of the cost. A GPU stands idle meanwhile."""
+        table, pos = seq.table, seq.pos
+        assert table is not None
+        if not table.reserve(pos, pos + 1):
+            return None
+        return DecodeInput(
+            seq.request.request_id,
+            seq.out[-1:],
+            KVCacheHandle(table.row, pos),
+            table.state_handle(),
+            [pos],
+            StepMetadata(seq.seq_id),
+            seq.sampler.policy,
+        )
+
+    def _chunk(self, seq: BatchSeq, budget: int) -> DecodeInput | None:
         table, start, known = seq.table, seq.pos, seq.known
         assert table is not None
         end = min(known, start + budget, *seq.checkpoints)
@@ -232,7 +253,7 @@ class Scheduler:
             metadata.score_skip = scored - start
             metadata.score_top = seq.request.sampling.prompt_logprobs or 0
         draws = end == known and seq.n_gen < seq.max_tokens
-        step = DecodeInput(
+        return DecodeInput(
             request_id=seq.request.request_id,
             input_ids=seq.tokens(start, end),
             kv_cache=KVCacheHandle(table.row, start),
@@ -241,8 +262,6 @@ class Scheduler:
             metadata=metadata,
             logits_policy=seq.sampler.policy if draws else None,
         )
-        self._step.append((seq, step))
-        return step
 
     def _produce(self, seq: BatchSeq, drawn: Drawn | None) -> None:
         delta = Delta(seq.request.request_id, seq.choice, [])
@@ -260,11 +279,12 @@ class Scheduler:
             delta.tokens = [drawn.token]
             delta.scores = None if drawn.score is None else [drawn.score]
             seq.out.append(drawn.token)
-            seq.hashes.extend(delta.tokens)
+            seq.hashes.append(drawn.token)
+            seq.decoding = True
             self.cache.counters.generated_tokens += 1
             if drawn.complete or drawn.token in seq.request.sampling.stop_token_ids:
                 delta.finish = Finish.STOP
-            elif seq.n_gen >= seq.max_tokens:
+            elif len(seq.out) >= seq.max_tokens:
                 delta.finish = Finish.LENGTH
         self._deltas.append((seq, delta))
         if delta.finish is not None:
@@ -280,5 +300,5 @@ class Scheduler:
         assert seq.table is not None
         seq.table.close(seq.pos)
         self._rows.append(seq.table.row)
-        seq.table = None
+        seq.table, seq.decoding = None, False
         self.running.remove(seq)

@@ -30,6 +30,7 @@ class BatchSeq:
 
     table: BlockTable | None = None  # while it runs
     checkpoints: set[int] = field(default_factory=set)  # positions that others will go on from
+    decoding: bool = False  # it runs, and only the token that it last drew is not computed
     cached_tokens: int | None = None  # set when it first runs
     prompt_scores: list[TokenScore] | None = None  # gathered so far, if they are wanted
     announced: bool = False  # its first delta has gone out

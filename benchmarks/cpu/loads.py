@@ -44,6 +44,7 @@ class Shape:
     vocab_size: int
     layer_weights: int  # of all layers
     head_weights: int
+    last_mlp_weights: int  # of those of the layers; a prompt needs them for its last token only
     key_flops: int  # for one query to attend to one position, in all layers
     key_bytes: int
 
@@ -58,6 +59,7 @@ class Shape:
             vocab_size=config["vocab_size"],
             layer_weights=layers * layer,
             head_weights=hidden * config["vocab_size"],
+            last_mlp_weights=3 * hidden * config["intermediate_size"],
             key_flops=4 * layers * heads * dim,
             key_bytes=4 * layers * kv_heads * dim,
         )
@@ -69,6 +71,7 @@ class Shape:
         tokens = load.shared + users * load.own
         pairs = sum(range(load.shared + 1)) + users * sum(range(load.shared + 1, prompt + 1))
         flops = 2 * (tokens * self.layer_weights + users * self.head_weights)
+        flops -= 2 * (tokens - users) * self.last_mlp_weights
         seconds = (flops + pairs * self.key_flops) / limits.flops
         weights = self.layer_weights + self.head_weights
         for step in range(1, load.output):

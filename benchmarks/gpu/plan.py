@@ -54,9 +54,11 @@ class Shape:
         return weights * ITEMSIZE + users * context * self.kv_bytes
 
     def prefill_operations(self, tokens: int) -> int:
-        """Two for each multiply-add. Attention counts only the causal half."""
+        """Two for each multiply-add. Attention counts only the causal half, and the last layer's
+        feed-forward only the last token."""
         heads = self.num_hidden_layers * self.num_attention_heads
-        return 2 * tokens * (self.layer_weights + heads * self.head_dim * tokens)
+        unneeded = (tokens - 1) * 3 * self.hidden_size * self.intermediate_size
+        return 2 * (tokens * (self.layer_weights + heads * self.head_dim * tokens) - unneeded)
 
     def write(self, folder: Path) -> None:
         """A checkpoint with no weights, whose tokenizer has a word for every id."""

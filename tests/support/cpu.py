@@ -71,5 +71,4 @@ def batch_of(table, spans):
         tables=(table,),
         decodes=counts.count(1),
         max_query_len=max(counts),
-        max_context_len=max(first + count for _, first, count in spans),
     )

@@ -90,5 +90,4 @@ def make_batch(chunks, tables, token_ids=None):
         tables=tables,
         decodes=int((lengths == 1).sum()),
         max_query_len=int(lengths.max()),
-        max_context_len=int((cached + lengths).max()),
     )

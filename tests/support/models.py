@@ -96,7 +96,6 @@ class Stepper:
             tables=tuple(self.tables),
             decodes=lengths.count(1),
             max_query_len=max(lengths),
-            max_context_len=max(self.done[row] for row in rows),
         )
 
     def step(self, counts):

@@ -46,6 +46,10 @@ class BlockTable:
         """Lease the blocks of `match`, which are all on the device."""
         self.row = row
         self.sealed = match.matched_len  # positions that the cache has been given
+        self.changed = True  # `writes` may have something to say
+        # Most decode steps stay inside a block, and these let them skip all the bookkeeping.
+        self._writable = 0  # positions before this one are reserved
+        self._next_event = 0  # before this position, `advance` has nothing to seal or let go
         self._cache = cache
         self._hashes = hashes
         self._block = cache.layout.block_size
@@ -83,6 +87,8 @@ class BlockTable:
 
     def reserve(self, start: int, end: int) -> bool:
         """Make positions [start, end) writable. If there is no room, change nothing and say so."""
+        if end <= self._writable:
+            return True
         wanted = [(lane, start // self._block, (end - 1) // self._block) for lane in self._paged]
         wanted += [(lane, 0, 0) for lane in self._states]
         for lane, first, last in wanted:
@@ -99,17 +105,20 @@ class BlockTable:
                 self._copy_on_write(lane, first)
             while len(columns.slots) <= last:
                 self._append(lane)
+        self._writable = -(-end // self._block) * self._block
+        self.changed = True
         return True
 
     def reserve_hidden(self) -> int:
         """A slot in which to keep the last hidden state; 0 if there is none to spare."""
         if self._cache.device[self._hidden].available:
             self._append(self._hidden)
+            self._next_event = 0
         return self.hidden_slot
 
     def writes(self) -> list[TableWrite]:
         """The changes to the ranks' copy of this table."""
-        writes = []
+        writes, self.changed = [], False
         for lane in self._paged:
             columns = self._lanes[lane]
             if columns.unsent < len(columns.slots):
@@ -124,7 +133,10 @@ class BlockTable:
         At a `checkpoint`, also seal the short last block and the states, so that another sequence
         can go on from exactly here.
         """
+        if position < self._next_event and not checkpoint:
+            return
         block = self._block
+        self._next_event = (position // block + 1) * block
         for column in range(self.sealed // block, position // block):
             self._seal(column, (column + 1) * block)
         if checkpoint and position:
@@ -133,10 +145,13 @@ class BlockTable:
             self._let_go(self._hidden, 0)
             self._lanes[self._hidden] = _Columns()
         for lane in self._paged:
-            columns = self._lanes[lane]
-            while columns.first < self._cache.layout.lanes[lane].first_needed(position) // block:
+            columns, rule = self._lanes[lane], self._cache.layout.lanes[lane]
+            while columns.first < rule.first_needed(position) // block:
                 self._let_go(lane, columns.first)
                 columns.first += 1
+            if rule.window:
+                leaves_window = (columns.first + 1) * block + rule.window - 1
+                self._next_event = min(self._next_event, leaves_window)
 
     def close(self, position: int) -> None:
         """Seal what is written, up to `position`, and let go of everything."""
@@ -151,6 +166,7 @@ class BlockTable:
 
     def _checkpoint(self, position: int) -> None:
         column = (position - 1) // self._block
+        self._writable = 0
         if self.sealed < position:
             self._seal(column, position)
         span = self._lanes[0].spans[column]
@@ -198,6 +214,7 @@ class BlockTable:
         kept = self._cache.install(span, lane, columns.slots[column])
         if kept != columns.slots[column]:
             columns.slots[column] = kept
+            self.changed = True
             columns.unsent = min(columns.unsent, column)
 
     def _let_go(self, lane: int, column: int) -> None:

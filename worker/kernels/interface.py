@@ -40,7 +40,33 @@ class Batch:
     tables: tuple[Tensor, ...]
     decodes: int  # how many leading sequences have exactly one token
     max_query_len: int
-    max_context_len: int
+    outputs: Tensor | None = None  # the tokens whose hidden states are wanted; None is all
+
+    @classmethod
+    def of_decodes(cls, columns: Tensor, starts: Tensor, tables: tuple[Tensor, ...]) -> "Batch":
+        """A view of standing buffers, for a recording: [4, S] `decode_columns`, and 0, 1, 2…"""
+        token_ids, positions, context_lens, rows = columns
+        return cls(
+            token_ids=token_ids,
+            positions=positions,
+            token_rows=rows,
+            query_starts=starts[: len(rows) + 1],
+            context_lens=context_lens,
+            rows=rows,
+            tables=tables,
+            decodes=len(rows),
+            max_query_len=1,
+        )
+
+    @property
+    def replayable(self) -> bool:
+        """Every sequence has one token, and wants its result."""
+        return self.decodes == len(self.rows) and self.outputs is None
+
+    @property
+    def decode_columns(self) -> tuple[Tensor, ...]:
+        """All that differs between two replayable batches of one size."""
+        return self.token_ids, self.positions, self.context_lens, self.rows
 
 
 class SlotStore(Protocol):

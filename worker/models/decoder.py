@@ -21,6 +21,9 @@ class _Norm(NamedTuple):
     eps: float
 
 
+_Step = tuple[Run, _Norm | None, _Norm]
+
+
 class Decoder:
     """Implements `Model`."""
 
@@ -61,9 +64,11 @@ class Decoder:
         norms.append(load(family.final_norm(), shard))
         # Each body is paired with the norm that follows it, which also adds it to the residual.
         self._first_norm = norms[0]
-        self._steps: list[tuple[Run, _Norm | None, _Norm]] = [
+        self._steps: list[_Step] = [
             (*body, norm) for body, norm in zip(bodies, norms[1:], strict=True)
         ]
+        cached = [isinstance(block.body, CachedBody) for blocks in layers for block in blocks]
+        self._cached_steps = len(cached) - cached[::-1].index(True)
 
     def _load_vocabulary(self, shard: Shard, tied: bool) -> tuple[Packed, Packed]:
         names = ["embed_tokens", "lm_head"]
@@ -85,11 +90,27 @@ class Decoder:
         return body.new_store(self._kernels, len(rule.layers), heads, slots, block_size)
 
     def forward(self, batch: Batch, stores: Sequence[SlotStore]) -> Tensor:
-        rms_norm, all_reduce = self._kernels.rms_norm, self._collectives.all_reduce
         own = self._kernels.embed(batch.token_ids, self._embeddings, self.vocab_range.start)
-        residual = all_reduce(own)
-        x = rms_norm(residual, *self._first_norm)
-        for body, after, (weight, eps) in self._steps:
+        residual = self._collectives.all_reduce(own)
+        x = self._kernels.rms_norm(residual, *self._first_norm)
+        x = self._through(self._steps[: self._cached_steps], x, residual, batch, stores)
+        # From here on nothing is cached, and no token sees another.
+        if batch.outputs is not None:
+            x, residual = x[batch.outputs], residual[batch.outputs]
+            if not len(x):
+                return x
+        return self._through(self._steps[self._cached_steps :], x, residual, batch, stores)
+
+    def _through(
+        self,
+        steps: Sequence[_Step],
+        x: Tensor,
+        residual: Tensor,
+        batch: Batch,
+        stores: Sequence[SlotStore],
+    ) -> Tensor:
+        rms_norm, all_reduce = self._kernels.rms_norm, self._collectives.all_reduce
+        for body, after, (weight, eps) in steps:
             x = all_reduce(body(x, batch, stores))
             if after is not None:
                 x = rms_norm(x, *after)

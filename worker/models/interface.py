@@ -20,7 +20,7 @@ class Model(Protocol):
     def new_store(self, lane: int, slots: int, block_size: int) -> SlotStore: ...
 
     def forward(self, batch: Batch, stores: Sequence[SlotStore]) -> Tensor:
-        """[T, hidden] after the final norm, the same on every rank. Collective."""
+        """[outputs, hidden] after the final norm, the same on every rank. Collective."""
 
     def logits(self, hidden: Tensor) -> Tensor:
         """[n, hidden] -> [n, len(vocab_range)], in the activation type."""

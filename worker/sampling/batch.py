@@ -76,6 +76,11 @@ class ShardedSampler:
         self._edit(logits, own)
         picks = choose(self._exchange, logits, own)
         drawn = [self._accept(sampler, pick) for sampler, pick in zip(own, picks, strict=True)]
+        policies = [sampler.policy for sampler in own]
+        for row in (row for row, pick in enumerate(picks) if pick.fell_back):
+            policies[row] = LogitsReturnPolicy.FULL_LOGITS
+            self.counts.fallbacks += 1
+        self.counts.draws.update(policies)
 
         if raw is not None:
             tokens = [drawn[row].token for row in scored]
@@ -104,12 +109,10 @@ class ShardedSampler:
             kind.apply(list(by_kind[kind].values()), list(by_kind[kind]), logits, self._scan)
 
     def _accept(self, sampler: SequenceSampler, pick: Pick) -> Drawn:
-        self.counts.fallbacks += pick.fell_back
-        self.counts.draws[LogitsReturnPolicy.FULL_LOGITS if pick.fell_back else sampler.policy] += 1
         grammar = sampler.grammar
         if math.isfinite(pick.peak):
             sampler.accept(pick.token)
-            return Drawn(pick.token, complete=grammar is not None and grammar.complete)
+            return Drawn(pick.token, None, grammar is not None and grammar.complete)
         if grammar is not None and grammar.error:
             return Drawn(0, error=f"the grammar failed: {grammar.error}")
         if pick.peak == -math.inf:

@@ -1,10 +1,10 @@
 """Picks each row's token from edited logits, exchanging no more than its sampler needs."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
 
 import numpy as np
 import torch
+from msgspec import Struct
 from torch import Tensor
 
 from worker.sampling.exchange import TIE_MARGIN, Candidates, Exchange
@@ -19,8 +19,7 @@ _MORE_CANDIDATES = 4096  # a second try, still far cheaper than sorting the voca
 _FULL_LOGITS_AT_ONCE = 2**22  # bounds the memory of sorting whole rows
 
 
-@dataclass(slots=True)
-class Pick:
+class Pick(Struct, gc=False):
     token: int
     peak: float  # not finite if the row held a NaN or an infinity, or allowed no token
     fell_back: bool = False  # its top candidates could not decide

@@ -6,6 +6,8 @@ from dataclasses import dataclass, field
 from enum import IntEnum
 from typing import TYPE_CHECKING, Protocol
 
+from msgspec import Struct
+
 from cluster.request import SamplingParams, TokenScore
 
 if TYPE_CHECKING:
@@ -41,8 +43,7 @@ class Sampler(Protocol):
         """False while its grammar is still being built, away from the step loop."""
 
 
-@dataclass(slots=True)
-class Drawn:
+class Drawn(Struct, gc=False):
     token: int
     score: TokenScore | None = None
     complete: bool = False  # its grammar allows nothing after this token

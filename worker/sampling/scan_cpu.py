@@ -33,11 +33,11 @@ class CpuScan(Scan):
                 array[row] += penalties.take(mask[self._own_bytes], 0).ravel()[self._own_bits]
 
     def greedy(self, logits: Tensor, rows: list[int]) -> Tensor:
-        array, start = logits.numpy(), self.shard.ids.start
+        array = logits.numpy()
+        every = len(rows) == len(array)
+        columns = array.argmax(1) if every else np.array([array[row].argmax() for row in rows])
         winners = np.zeros((len(rows), 3), np.float32)
-        for place, row in enumerate(rows):
-            column = array[row].argmax()
-            winners[place, 0], winners[place, 2] = array[row, column], start + column
+        winners[:, 0], winners[:, 2] = array[rows, columns], self.shard.ids.start + columns
         return torch.from_numpy(winners)
 
     def race(

@@ -1,10 +1,13 @@
 """Every family and option gives transformers' logprobs, however ranks and steps divide the work."""
 
+from dataclasses import replace
+
 import pytest
 import torch
 
 from tests.support.checkpoints import FAMILIES, WRAPPED, reference_logprobs, tiny_checkpoint
-from tests.support.models import VOCAB, edited_copy, model_logprobs, random_tokens
+from tests.support.models import VOCAB, Stepper, edited_copy, load, model_logprobs, random_tokens
+from worker.collectives import SingleRank
 
 SEQUENCES = [random_tokens(150), random_tokens(41, seed=1), random_tokens(2, seed=2)]
 WHOLE, CHUNKED = (4096,), (1, 1, 70, 1, 5, 2)  # the second mixes decodes and prefills
@@ -20,6 +23,16 @@ def error(folder, reference=None, **options):
 @pytest.mark.parametrize("family", FAMILIES)
 def test_family(family, ranks, chunks):
     assert error(tiny_checkpoint(family, vocab_size=VOCAB), ranks=ranks, chunks=chunks).max() < 1e-3
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_asking_for_some_outputs_changes_neither_them_nor_the_cache(family):
+    model = load(tiny_checkpoint(family, vocab_size=VOCAB), SingleRank())[0]
+    every, some = Stepper(model, SEQUENCES), Stepper(model, SEQUENCES)
+    for wanted in ([], [29, 3, 3], [0]):
+        batch = replace(some.batch([20, 10, 0]), outputs=torch.tensor(wanted, dtype=torch.int32))
+        expected = model.forward(every.batch([20, 10, 0]), every.stores)[wanted]
+        torch.testing.assert_close(model.forward(batch, some.stores), expected)
 
 
 @pytest.mark.parametrize("ranks", [4, 5, 6])

@@ -56,7 +56,6 @@ def _probe(kernels: CpuKernels) -> list[Tensor]:
         tables=(ints(3, 1, 2)[None],),
         decodes=0,
         max_query_len=tokens,
-        max_context_len=tokens,
     )
     op = AttentionOp(0, 0, 2, 1, dim, dim**-0.5, rope=random(tokens, dim).cos())
     qkv = kernels.linear(x, projection)[:, : 4 * dim]

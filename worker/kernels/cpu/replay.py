@@ -57,11 +57,10 @@ class Replayer:
         self.replays = 0
 
     def __call__(self, batch: Batch) -> Tensor:
-        size = len(batch.token_ids)
-        if size != batch.decodes or size > self._max_seqs:
+        size = batch.decodes
+        if not batch.replayable or size > self._max_seqs:
             return self._forward(batch)
-        fields = batch.token_ids, batch.positions, batch.context_lens, batch.rows
-        for row, field in enumerate(fields):
+        for row, field in enumerate(batch.decode_columns):
             self._writable[row, :size] = field.numpy()
         if size not in self._recordings:
             return self._record(batch)
@@ -72,19 +71,7 @@ class Replayer:
 
     def _record(self, batch: Batch) -> Tensor:
         size = batch.decodes
-        token_ids, positions, context_lens, rows = self._inputs[:, :size]
-        fixed = Batch(
-            token_ids=token_ids,
-            positions=positions,
-            token_rows=rows,
-            query_starts=self._starts[: size + 1],
-            context_lens=context_lens,
-            rows=rows,
-            tables=batch.tables,
-            decodes=size,
-            max_query_len=1,
-            max_context_len=batch.max_context_len,
-        )
+        fixed = Batch.of_decodes(self._inputs[:, :size], self._starts, batch.tables)
         self._runner.begin_recording()
         try:
             with _TorchWatch() as watch:

@@ -78,26 +78,13 @@ class ReplayedForward:
         self.replayed_steps = 0
 
     def _batch(self, size: int) -> Batch:
-        token_ids, positions, context_lens, rows = self._inputs[:, :size]
-        return Batch(
-            token_ids=token_ids,
-            positions=positions,
-            token_rows=rows,
-            query_starts=self._query_starts[: size + 1],
-            context_lens=context_lens,
-            rows=rows,
-            tables=self._tables,
-            decodes=size,
-            max_query_len=1,
-            max_context_len=1,  # no kernel here reads it
-        )
+        return Batch.of_decodes(self._inputs[:, :size], self._query_starts, self._tables)
 
     def __call__(self, batch: Batch) -> Tensor:
         count = batch.decodes
-        if count < len(batch.rows) or count > self._sizes[-1]:
+        if not batch.replayable or count > self._sizes[-1]:
             return self._forward(batch)
-        fields = (batch.token_ids, batch.positions, batch.context_lens, batch.rows)
-        for buffer, field in zip(self._inputs[:, :count], fields, strict=True):
+        for buffer, field in zip(self._inputs[:, :count], batch.decode_columns, strict=True):
             buffer.copy_(field)
         if count < self._filled:  # or sequences that have left would write to their old blocks
             self._inputs[:, count : self._filled] = self._padding

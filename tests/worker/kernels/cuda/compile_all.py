@@ -47,7 +47,7 @@ def batches():
         tokens, sequences = decodes + chunks * length, decodes + chunks
         sizes = (tokens, tokens, tokens, sequences + 1, sequences, sequences)
         fields = [empty(shift + size, dtype=torch.int32)[shift:] for size in sizes]
-        yield Batch(*fields, (empty(257, 512, dtype=torch.int32),), decodes, length, 8192)
+        yield Batch(*fields, (empty(257, 512, dtype=torch.int32),), decodes, length)
 
 
 def dense(kernels, batch, hidden, inner, activation):
