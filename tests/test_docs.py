@@ -1,0 +1,50 @@
+"""The manual keeps up with the product: its links, its settings and its public names."""
+
+import re
+from pathlib import Path
+
+import pytest
+
+import kvmesh
+from cluster.config import ServeConfig
+from kvmesh.settings import flag_name
+
+ROOT = Path(__file__).parents[1]
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+
+
+def prose(page):
+    return re.sub(r"(?ms)^```.*?^```", "", page.read_text())
+
+
+def anchors(page):
+    headings = re.findall(r"(?m)^#+ (.*)", prose(page))
+    return {re.sub(r"[^\w\- ]", "", heading).lower().replace(" ", "-") for heading in headings}
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_every_link_leads_somewhere(page):
+    links = re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)\)", prose(page))
+    assert links
+    for path, anchor in links:
+        target = page.parent / path if path else page
+        assert target.exists()
+        assert not anchor or anchor in anchors(target)
+
+
+def test_every_setting_is_listed():
+    listed = re.findall(r"(?m)^\| `(MODEL|--[\w-]+)`", prose(ROOT / "docs/configuration.md"))
+    assert listed == [flag_name(name) for name in ServeConfig.model_fields]
+
+
+def test_every_public_name_is_described():
+    text = prose(ROOT / "docs/python.md")
+    assert [name for name in kvmesh.__all__ if f"`{name}" not in text] == []
+
+
+@pytest.mark.parametrize("name", ["LocalCluster", "PrefixMatch", "DecodeInput", "BatchSeq"])
+def test_every_promised_field_exists(name):
+    table = re.search(rf"(?ms)^\| `{name}` \|.*?\n(.*?)\n\n", prose(ROOT / "docs/python.md"))[1]
+    promised = re.findall(r"`(\w+)", " ".join(row.split("|")[1] for row in table.splitlines()))
+    kind = getattr(kvmesh, name)
+    assert promised and set(promised) <= {*dir(kind), *kind.__annotations__}
