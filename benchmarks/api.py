@@ -1,6 +1,6 @@
 """What the HTTP dialects cost: CPU for each streamed token, and the price of a long prompt.
 
-    python benchmarks/api.py
+    python -m benchmarks.api
 
 The application is called in process over a backend that answers at once, so no socket, model or
 routing is counted. The peers are the usual ways: a StreamingResponse of pydantic chunks with the

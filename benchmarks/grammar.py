@@ -1,7 +1,7 @@
 """The token rate of users bound to JSON schemas, beside the same users without, over HTTP.
 
-    python benchmarks/grammar.py            # starts the default server
-    python benchmarks/grammar.py --url URL  # or uses a running one
+    python -m benchmarks.grammar            # starts the default server
+    python -m benchmarks.grammar --url URL  # or uses a running one
 
 Rounds of the two kinds alternate. Every user of every round sends a schema that the server has not
 seen, so compiling is part of the time. A schema asks for more records than fit in the output, so

@@ -1,6 +1,6 @@
 """The index's size and speed: bytes a span, events a second, and the time to route a long prompt.
 
-    python benchmarks/index.py [--spans 1000000] [--groups 64]
+    python -m benchmarks.index [--spans 1000000] [--groups 64]
 
 Times are this process's CPU time, so other work on the machine disturbs them little.
 """

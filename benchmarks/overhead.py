@@ -1,8 +1,10 @@
 """What Ray Serve and the gateway cost, with a fake engine at 10 ms a step.
 
+`start` is the exception: it times `kvmesh serve` with the default model, up to its first answer.
 CPU time is summed over every process of the cluster; the client's is left out. HAProxy mode listens
 on every interface, so run that one in a network namespace or behind a firewall.
 
+    python -m benchmarks.overhead --mode start
     python -m benchmarks.overhead --mode local
     python -m benchmarks.overhead --mode proxy
     unshare -rn sh -c 'ip link set lo up && python -m benchmarks.overhead --mode haproxy'
@@ -20,8 +22,10 @@ import time
 from collections.abc import Iterator
 from pathlib import Path
 
+import httpx
 import psutil
 
+import kvmesh
 from cluster.config import ServeConfig
 from kvmesh.local import free_port
 from kvmesh.private_ray import prepare_environment, private_ray, short_temp_folder
@@ -78,26 +82,35 @@ def cpu_seconds() -> float:
     )
 
 
-async def measure(port: int, step: float, tokens: int) -> None:
+async def measure(port: int, step: float, tokens: int) -> dict[str, float]:
     await asyncio.gather(*(stream(port, 20) for _ in range(32)))
     before = cpu_seconds()
     await asyncio.sleep(5)
-    print(f"idle: {(cpu_seconds() - before) / 5:.3f} of a core")
+    figures = {"idle, % of a core": 100 * (cpu_seconds() - before) / 5}
 
     lone = [await stream(port, 1) for _ in range(50)]
     delay = statistics.median(reply.arrivals[0] - reply.sent - step for reply in lone)
-    print(f"a lone request's first token: {1000 * delay:.1f} ms late at the median")
+    figures["a lone request's first token, ms late"] = 1000 * delay
 
     for count in (32, 256):
         before, started = cpu_seconds(), time.perf_counter()
         replies = await asyncio.gather(*(stream(port, tokens) for _ in range(count)))
         wall, cpu = time.perf_counter() - started, cpu_seconds() - before
         gaps = [b - a for reply in replies for a, b in itertools.pairwise(reply.arrivals)]
-        print(
-            f"{count} streams: {1e6 * cpu / (count * tokens):.0f} µs of CPU a token, "
-            f"99% of gaps under {1000 * statistics.quantiles(gaps, n=100)[-1]:.1f} ms, "
-            f"{tokens * step / wall:.0%} of the engine's rate"
-        )
+        figures |= {
+            f"{count} streams, µs of CPU a token": 1e6 * cpu / (count * tokens),
+            f"{count} streams, 99% of gaps, ms": 1000 * statistics.quantiles(gaps, n=100)[-1],
+            f"{count} streams, % of the engine's rate": 100 * tokens * step / wall,
+        }
+    return figures
+
+
+def time_start() -> dict[str, float]:
+    started = time.perf_counter()
+    with kvmesh.local_cluster() as cluster:
+        body = {"prompt": "Hello", "max_tokens": 1}
+        httpx.post(f"{cluster.url}/v1/completions", json=body, trust_env=False).raise_for_status()
+        return {"to the first answer, s": time.perf_counter() - started}
 
 
 @contextlib.contextmanager
@@ -133,13 +146,21 @@ def fake_cluster(mode: str) -> Iterator[int]:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parser.add_argument("--mode", choices=["local", "proxy", "haproxy"], default="local")
+    parser.add_argument("--mode", choices=["start", "local", "proxy", "haproxy"], default="local")
+    parser.add_argument("--repeats", type=int, default=3, choices=range(1, 100), metavar="N")
     parser.add_argument("--tokens", type=int, default=1000, help="in each stream")
     options = parser.parse_args()
-    with fake_cluster(options.mode) as port:
-        from benchmarks.fake_engine import STEP_SECONDS
+    repeats = range(options.repeats)
+    if options.mode == "start":
+        runs = [time_start() for _ in repeats]
+    else:
+        with fake_cluster(options.mode) as port:
+            from benchmarks.fake_engine import STEP_SECONDS
 
-        asyncio.run(measure(port, STEP_SECONDS, options.tokens))
+            runs = [asyncio.run(measure(port, STEP_SECONDS, options.tokens)) for _ in repeats]
+    for name in runs[0]:
+        values = [run[name] for run in runs]
+        print(f"{name}: {statistics.median(values):.1f} ({min(values):.1f} to {max(values):.1f})")
 
 
 if __name__ == "__main__":

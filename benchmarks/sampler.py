@@ -1,6 +1,6 @@
 """What a draw costs on one CPU thread, beside the same draw written in plain torch.
 
-    python benchmarks/sampler.py
+    python -m benchmarks.sampler
 
 The logits are random, with the long tail of a real model's.
 """

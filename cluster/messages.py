@@ -101,6 +101,16 @@ class Counters(Struct):
     transfers: int = 0
     failed_transfers: int = 0
 
+    @property
+    def hit_tokens(self) -> dict[str, int]:
+        """By where they were found."""
+        return {
+            "device": self.device_hit_tokens,
+            "host": self.host_hit_tokens,
+            "disk": self.disk_hit_tokens,
+            "peer": self.peer_hit_tokens,
+        }
+
 
 class Load(Struct, frozen=True):
     state: GroupState = GroupState.READY

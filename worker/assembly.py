@@ -66,12 +66,10 @@ class _Assembler:
         base: TorchCollectives | None,
         progress: Callable[[str], None],
     ) -> None:
-        self._config, self._placement, self._base, self._progress = (
-            config,
-            placement,
-            base,
-            progress,
-        )
+        self._config = config
+        self._placement = placement
+        self._base = base
+        self._progress = progress
         spec = inspect_model(config)
         self._context = config.max_model_len or spec.max_positions
         self._kernels = select_kernels(device, spec.dtype, placement.threads, config.kernels)

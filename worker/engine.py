@@ -24,8 +24,8 @@ from cluster.messages import (
     WantSnapshot,
 )
 from cluster.request import Delta, Finish, GenerateRequest
-from worker.cache.fetch import Job
-from worker.gateways import Gateway, Gateways
+from worker.cache.fetch import BackgroundJob
+from worker.gateways import GatewayAccount, Gateways
 from worker.plan import Report, StepPlan
 from worker.scheduler import Scheduler, StepResult
 from worker.sequence import BatchSeq
@@ -139,7 +139,7 @@ class Engine:
             case None:
                 self.gateways.leave(connection)
 
-    def _submit(self, gateway: Gateway, submit: Submit) -> None:
+    def _submit(self, gateway: GatewayAccount, submit: Submit) -> None:
         gateway.submits += 1
         request = submit.request
         outputs = submit.resume or {choice: [] for choice in range(request.n)}
@@ -173,7 +173,7 @@ class Engine:
     def _clear(self, connection: Connection, clear: Clear) -> None:
         spans = self.scheduler.cache.clear(clear.root)
 
-        def answer(_: Job) -> None:
+        def answer(_: BackgroundJob) -> None:
             self._publish(busy=True)
             connection.send(Cleared(clear.call_id, spans))
 

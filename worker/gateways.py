@@ -15,7 +15,9 @@ _LOAD_SECONDS = 0.05
 
 
 @dataclass(eq=False)
-class Gateway:
+class GatewayAccount:
+    """What one gateway has asked for, and what it has yet to hear."""
+
     connection: Connection
     requests: dict[str, dict[int, BatchSeq]] = field(default_factory=dict)  # by id and choice
     deltas: list[Delta] = field(default_factory=list)
@@ -28,26 +30,26 @@ class Gateways:
     def __init__(self, scheduler: Scheduler) -> None:
         self._scheduler = scheduler
         self._spans: SpanTable = scheduler.cache.spans
-        self._gateways: dict[Connection, Gateway] = {}
-        self._owners: dict[BatchSeq, Gateway] = {}
+        self._gateways: dict[Connection, GatewayAccount] = {}
+        self._owners: dict[BatchSeq, GatewayAccount] = {}
 
-    def of(self, connection: Connection) -> Gateway:
+    def of(self, connection: Connection) -> GatewayAccount:
         return self._gateways[connection]
 
     def join(self, connection: Connection) -> None:
-        self._gateways.setdefault(connection, Gateway(connection))
+        self._gateways.setdefault(connection, GatewayAccount(connection))
 
     def leave(self, connection: Connection) -> None:
         gateway = self._gateways.pop(connection)
         for request_id in list(gateway.requests):
             self.cancel(gateway, request_id, None)
 
-    def own(self, gateway: Gateway, seqs: list[BatchSeq]) -> None:
+    def own(self, gateway: GatewayAccount, seqs: list[BatchSeq]) -> None:
         for seq in seqs:
             self._owners[seq] = gateway
             gateway.requests.setdefault(seq.request.request_id, {})[seq.choice] = seq
 
-    def cancel(self, gateway: Gateway, request_id: str, choice: int | None) -> None:
+    def cancel(self, gateway: GatewayAccount, request_id: str, choice: int | None) -> None:
         for seq in list(gateway.requests.get(request_id, {}).values()):
             if choice in (None, seq.choice):
                 self._scheduler.end(seq, Finish.CANCELLED)
@@ -60,7 +62,7 @@ class Gateways:
             gateway.deltas.append(Delta(seq.request.request_id, seq.choice, [], Finish.MOVED))
             self._disown(seq)
 
-    def send_snapshot(self, gateway: Gateway, load: Load) -> None:
+    def send_snapshot(self, gateway: GatewayAccount, load: Load) -> None:
         """The caller has published every event, so that the snapshot and its number agree."""
         gateway.connection.send(Snapshot(self._spans.next_event, self._spans.records(), load))
 

@@ -22,7 +22,7 @@ from cluster.errors import StartupError
 from cluster.messages import GroupInfo, GroupState, Load, RankInfo
 from worker.assembly import Assembly, assemble
 from worker.cache.blocks import BlockCache
-from worker.cache.fetch import Job
+from worker.cache.fetch import BackgroundJob
 from worker.collectives import TorchCollectives
 from worker.control import Followers, Leader, RankLost
 from worker.engine import Engine
@@ -39,7 +39,7 @@ from worker.transfer.folder import CacheFolder
 from worker.transfer.host import HostTier
 from worker.transfer.mover import Mover
 from worker.transfer.protocol import Read, decode_request
-from worker.transfer.shard import Shard
+from worker.transfer.shard import CacheShard
 
 log = logging.getLogger("kvmesh.rank")
 
@@ -170,7 +170,7 @@ class Rank:
         self._links.callback(engine.stop)
         followers.listen(engine.hear, self._fail, config.health_timeout)
         self._spawn(engine.loop)
-        scanned: Future[Job] = Future()
+        scanned: Future[BackgroundJob] = Future()
         engine.post(lambda: scheduler.fetcher.rescan_disk(scanned.set_result))
         engine.wait(scanned)
         return GroupInfo(
@@ -210,7 +210,10 @@ class Rank:
     def _runner(
         self, parts: Assembly, folder: CacheFolder | None, report: Callable[[Report], None]
     ) -> Runner:
-        model, shard = parts.model, Shard(parts.layout, self._placement.rank, parts.stores.shapes)
+        model, shard = (
+            parts.model,
+            CacheShard(parts.layout, self._placement.rank, parts.stores.shapes),
+        )
         if parts.host_slots[0] and self._device.type == "cuda":
             self._progress("pinning the host cache")
         host = HostTier(shard, parts.host_slots, pinned=self._device.type == "cuda")

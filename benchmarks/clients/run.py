@@ -1,6 +1,6 @@
 """Drives real servers with other people's clients, and fails if one of them is unhappy.
 
-    python benchmarks/clients/run.py [harness] [langchain] [fuzz]
+    python -m benchmarks.clients.run [harness] [langchain] [fuzz]
 
 The clients are installed in a virtual environment of their own, which sees this one's packages, so
 no second torch is fetched. Each check talks only to a server that this script has started.
@@ -49,7 +49,6 @@ def install_clients(folder: Path) -> Path:
 
 def toy_model(folder: Path) -> Path:
     """Quick enough for thousands of requests, with a template for reasoning and tools."""
-    sys.path.insert(0, str(HERE.parents[1]))
     from tests.support.checkpoints import tiny_checkpoint
     from tests.support.toy_text import THINKING_TEMPLATE, TOY_VOCAB_SIZE, write_text_files
 

@@ -13,7 +13,7 @@ from msgspec import Struct, structs
 from cluster.identity import CacheBlockId, Tier
 from cluster.index.copies import CopyAdvice
 from cluster.index.prompt import Prompt
-from cluster.index.table import Match, SpanTable
+from cluster.index.table import HolderTable, Match
 from cluster.layout import CacheLayout
 from cluster.messages import Snapshot, SpanRecord, Update
 
@@ -51,7 +51,7 @@ class _Group:
     id: str
     layout: CacheLayout
     store_id: str | None
-    table: SpanTable
+    table: HolderTable
     seat: int
     records: dict[bytes, bytes] = field(default_factory=dict)
     next_event: int = 0
@@ -89,7 +89,7 @@ class BlockIndex:
     def __init__(self, advice: CopyAdvice | None = None) -> None:
         self._advice = advice
         self._groups: dict[str, _Group] = {}
-        self._tables: dict[CacheLayout, SpanTable] = {}
+        self._tables: dict[CacheLayout, HolderTable] = {}
 
     def __len__(self) -> int:
         """Records, over all groups."""
@@ -100,7 +100,7 @@ class BlockIndex:
         self.remove_group(group_id)
         kind = structs.replace(layout, ranks=1)  # groups of any size hold the same spans
         if kind not in self._tables:
-            self._tables[kind] = SpanTable(kind, self._advice)
+            self._tables[kind] = HolderTable(kind, self._advice)
         table = self._tables[kind]
         self._groups[group_id] = _Group(group_id, layout, store_id, table, table.join(group_id))
 

@@ -46,7 +46,7 @@ def _slowest(code: int) -> Tier:
     return Tier(3 - min(filter(None, lanes), default=3))
 
 
-class SpanTable:
+class HolderTable:
     def __init__(self, layout: CacheLayout, advice: CopyAdvice | None) -> None:
         self.layout = layout
         self.groups: dict[int, str] = {}  # by the seat's lowest bit

@@ -11,7 +11,8 @@ import msgspec
 from msgspec import Struct
 
 from kvmesh.bench.workloads import prompt_text
-from kvmesh.client.connection import Connection, ServerError
+from kvmesh.client.connection import Connection
+from kvmesh.client.errors import ServerError
 from kvmesh.trace import Trace, TraceRequest
 
 Endpoint = Literal["completions", "chat"]

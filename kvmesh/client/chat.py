@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 from rich.console import Console
 
+from kvmesh.client.errors import ServerError
 from kvmesh.client.options import DEFAULT_URL, ApiKey, Url
 
 if TYPE_CHECKING:
@@ -35,7 +36,7 @@ def chat(
     ] = None,
 ) -> None:
     """Chat with a running server, and see what each turn reused."""
-    from kvmesh.client.connection import Connection, ServerError
+    from kvmesh.client.connection import Connection
 
     options = {"max_tokens": max_tokens, "temperature": temperature}
     conversation = _Conversation(Connection(url, api_key), system_prompt, options)
@@ -65,8 +66,6 @@ class _Conversation:
 
     def say(self, text: str) -> None:
         """A turn that fails or is interrupted is left out of the history."""
-        from kvmesh.client.connection import ServerError
-
         turns = [*self._turns, {"role": "user", "content": text}]
         body = {
             "model": self.model,
@@ -101,8 +100,6 @@ class _Conversation:
 
 
 def _converse(conversation: _Conversation) -> None:
-    from kvmesh.client.connection import ServerError
-
     with contextlib.suppress(ImportError):
         import readline  # noqa: F401  (gives `input` line editing and history)
 

@@ -7,14 +7,10 @@ from typing import Any
 
 import httpx
 
-from cluster.errors import StartupError
+from kvmesh.client.errors import ServerError
 
 _CONNECT_SECONDS = 10.0
 _READ_SECONDS = 30.0
-
-
-class ServerError(StartupError):
-    """The server could not be reached, or refused. It is shown without a traceback."""
 
 
 class Connection:

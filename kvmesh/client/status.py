@@ -10,6 +10,7 @@ from rich.live import Live
 from rich.table import Table
 from rich.text import Text
 
+from kvmesh.client.errors import ServerError
 from kvmesh.client.options import DEFAULT_URL, AdminKey, Url
 
 if TYPE_CHECKING:
@@ -45,8 +46,6 @@ def status(
 
 
 def _fetch(connection: "Connection") -> Any:
-    from kvmesh.client.connection import ServerError
-
     cluster = connection.get("/admin/cluster")
     if not (isinstance(cluster, dict) and {"model", "groups", "scaling"} <= cluster.keys()):
         raise ServerError(f"{connection.url} does not answer like a kvmesh server")
@@ -55,8 +54,6 @@ def _fetch(connection: "Connection") -> Any:
 
 def _watch(connection: "Connection", console: Console, as_json: bool) -> None:
     """Outlasts a server that restarts."""
-    from kvmesh.client.connection import ServerError
-
     view: RenderableType
     live = Live(console=console, auto_refresh=False)
     if console.is_terminal and not as_json:

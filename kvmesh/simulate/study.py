@@ -3,7 +3,6 @@
 import gc
 import math
 import multiprocessing
-import os
 import signal
 from collections.abc import Callable, Sequence
 from concurrent.futures import ProcessPoolExecutor, as_completed
@@ -18,6 +17,7 @@ from kvmesh.trace import Trace
 from router.routing import Policy, create_policy
 from router.routing.least_delay import LeastDelay
 from router.routing.policies import OverlapCost, PrefixThreshold
+from worker.cores import usable_cores
 
 # The likeliest winners come first, since a variant that loses costs only one replay.
 _TUNED: dict[RoutingPolicyName, list[Policy]] = {
@@ -71,7 +71,7 @@ def study(
     """Each contender's capacity, or its replay at `speed`. They run side by side, one on a core."""
     if len(contenders) == 1:
         return [_examine(trace, scenario, contenders[0], speed)]
-    workers = min(len(contenders), _cores())
+    workers = min(len(contenders), usable_cores())
     with ProcessPoolExecutor(workers, multiprocessing.get_context("spawn"), _prepare) as pool:
         futures = [pool.submit(_examine, trace, scenario, setups, speed) for setups in contenders]
         try:
@@ -91,9 +91,3 @@ def _examine(trace: Trace, scenario: Scenario, setups: list[Setup], speed: float
 def _prepare() -> None:
     signal.signal(signal.SIGINT, signal.SIG_DFL)  # so that Ctrl-C ends a worker at once, quietly
     gc.set_threshold(100_000)  # a replay makes millions of objects, and almost no cycles
-
-
-def _cores() -> int:
-    if hasattr(os, "sched_getaffinity"):
-        return len(os.sched_getaffinity(0))
-    return os.cpu_count() or 1

@@ -119,12 +119,7 @@ def group_families(groups: list[GroupView]) -> Iterator[Family]:
             ("disk", view.disk_blocks),
         ):
             yield _family("tier_blocks", held, group=group, tier=tier)
-        for tier, tokens in (
-            ("device", counters.device_hit_tokens),
-            ("host", counters.host_hit_tokens),
-            ("disk", counters.disk_hit_tokens),
-            ("peer", counters.peer_hit_tokens),
-        ):
+        for tier, tokens in counters.hit_tokens.items():
             yield _family("prefix_cache_hit_tokens_total", tokens, group=group, tier=tier)
 
 

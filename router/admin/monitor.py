@@ -29,7 +29,7 @@ _WINDOW_POINTS = 10  # and hit rate and first-token time over this many
 _HOT_PREFIXES = 8
 
 
-class Report(Struct):
+class GatewayReport(Struct):
     """What only one gateway knows."""
 
     families: list[Family]
@@ -82,18 +82,13 @@ class _Work:
         self.prefill += sign * counters.prefill_tokens
         self.preemptions += sign * counters.preemptions
         self.evictions += sign * counters.evictions
-        self.reused += sign * (
-            counters.device_hit_tokens
-            + counters.host_hit_tokens
-            + counters.disk_hit_tokens
-            + counters.peer_hit_tokens
-        )
+        self.reused += sign * sum(counters.hit_tokens.values())
 
 
 class Monitor:
     def __init__(self, fleet: Fleet) -> None:
         self._fleet = fleet
-        self._others: list[Report] = []
+        self._others: list[GatewayReport] = []
         self._history: deque[Point] = deque(maxlen=_POINTS)
         self._work: deque[_Work] = deque(maxlen=_WINDOW_POINTS)
         self._counters: dict[str, Counters] = {}
@@ -156,7 +151,7 @@ class Monitor:
         fleet, journal = self._fleet, self._fleet.journal
         failing = False
         while True:
-            report = Report(
+            report = GatewayReport(
                 families=gateway_families(fleet),
                 routings=list(journal.routings),
                 failovers=[event for event in journal.events if event.kind is EventKind.FAILOVER],
@@ -168,7 +163,9 @@ class Monitor:
                     others = await fleet.directory.exchange(
                         fleet.gateway_id, msgpack.encode(report)
                     )
-                self._others = [msgpack.decode(other, type=Report) for other in others.values()]
+                self._others = [
+                    msgpack.decode(other, type=GatewayReport) for other in others.values()
+                ]
                 failing = False
             except Exception as error:  # Ray's errors, or the report of another version
                 if not failing:

@@ -7,7 +7,7 @@ from router.fleet import Fleet
 from router.fleet.roster import Member
 
 
-class Engine(Struct):
+class EngineView(Struct):
     device: str
     dtype: str
     kernels: str
@@ -33,7 +33,7 @@ class GroupView(Struct):
     indexed_spans: int
     rates: Rates
     counters: Counters
-    engine: Engine | None  # None until it has loaded
+    engine: EngineView | None  # None until it has loaded
 
 
 class Scaling(Struct):
@@ -69,7 +69,7 @@ def _group_view(fleet: Fleet, member: Member) -> GroupView:
     load, info = member.load, member.listing.info
     engine = None
     if info is not None:
-        engine = Engine(
+        engine = EngineView(
             device=info.device,
             dtype=info.dtype,
             kernels=info.kernels,

@@ -1,7 +1,7 @@
 """The gateway's side of the groups: finding them, sending them requests, outliving them.
 
-A request goes `dispatcher` -> `link` -> group, and its tokens come back `link` -> `roster` ->
-`dispatcher` -> `generation`. All of it runs on the gateway's event loop.
+A request goes `lobby` -> `dispatcher` -> `link` -> group, and its tokens come back `link` ->
+`roster` -> `dispatcher` -> `generation`. All of it runs on the gateway's event loop.
 """
 
 import secrets

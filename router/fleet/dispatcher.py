@@ -1,29 +1,24 @@
-"""Admits requests, sends each to a group, and moves it on when that group retires or dies."""
+"""Sends each admitted request to a group, and moves it on when that group retires or dies."""
 
-import asyncio
 import logging
-import math
 import time
 from collections import defaultdict
 from dataclasses import dataclass, field
 
 from cluster.config import ServeConfig
-from cluster.errors import RequestError
 from cluster.index import Prompt
 from cluster.messages import Cancel, GroupState
 from cluster.request import Delta, Finish, GenerateRequest
 from router.backend import ModelLimits
 from router.fleet.generation import LiveGeneration
 from router.fleet.journal import EventKind, Journal, Routing
+from router.fleet.lobby import STOPPING, WAIT_SECONDS, Lobby
 from router.fleet.meters import Meters
 from router.fleet.roster import Member, Roster
 from router.fleet.suspicion import Suspicion
 from router.routing import Flight
 
 log = logging.getLogger(__name__)
-
-WAIT_SECONDS = 900.0  # for a group: enough to add a node and load a large model
-_RETRY_AFTER = (1, 30)  # seconds, the least and the most
 
 
 @dataclass(eq=False, slots=True)
@@ -57,7 +52,7 @@ class Dispatcher:
     def __init__(
         self, config: ServeConfig, roster: Roster, journal: Journal, meters: Meters
     ) -> None:
-        self._config = config
+        self._lobby = Lobby(config, roster, meters)
         self._roster = roster
         self._router = roster.router
         self._journal = journal
@@ -67,12 +62,10 @@ class Dispatcher:
         self._attempts: defaultdict[Member, dict[str, _Attempt]] = defaultdict(dict)
         self._trials: dict[Member, _Job] = {}  # the one suspect that each group may run
         self._displaced: list[_Job] = []
-        self._newcomers: dict[asyncio.Future[None], float] = {}  # and since when they wait
-        self._stopped = False
 
     @property
     def waiting(self) -> int:
-        return len(self._newcomers) + len(self._displaced)
+        return self._lobby.waiting + len(self._displaced)
 
     @property
     def in_flight(self) -> int:
@@ -83,18 +76,18 @@ class Dispatcher:
 
     async def limits(self) -> ModelLimits:
         if ready := self._roster.ready():
-            self._admit(ready)
+            self._lobby.admit(ready)
         while self._limits is None:
-            await self._wait_for_group()
+            await self._lobby.wait_for_group()
         return self._limits
 
     async def generate(self, request: GenerateRequest, admitted: bool = False) -> LiveGeneration:
         generation = LiveGeneration(request, self._cancelled, self._closed)
-        among = self._roster.ready()
+        lobby, among = self._lobby, self._roster.ready()
         if among:
-            among = (self._with_room(among) or among) if admitted else self._admit(among)
+            among = (lobby.with_room(among) or among) if admitted else lobby.admit(among)
         while not among:  # one that has waited is admitted already, so it needs no room
-            await self._wait_for_group()
+            await lobby.wait_for_group()
             among = self._roster.ready()
         job = _Job(generation)
         self._send(job, among)
@@ -103,56 +96,10 @@ class Dispatcher:
 
     def stop(self) -> None:
         """End every request with an error, since nothing will serve it."""
-        self._stopped = True
+        self._lobby.close()
         self._trials.clear()
         for job in list(self._jobs.values()):
-            self._fail(job, "the gateway is stopping")
-        self.review()
-
-    def _with_room(self, members: list[Member]) -> list[Member]:
-        bound = self._config.max_waiting
-        return [m for m in members if self._router.requests(m.id) < m.info.max_num_seqs + bound]
-
-    def _admit(self, members: list[Member]) -> list[Member]:
-        """Those with room in their queues. If none has any, the request is refused."""
-        if roomy := self._with_room(members):
-            return roomy
-        backlog = min(m.load.queued_tokens / (m.load.rates.prefill or math.inf) for m in members)
-        raise self._overloaded("every group's queue is full", backlog)
-
-    def _overloaded(self, cause: str, seconds: float) -> RequestError:
-        self._meters.refused("overloaded")
-        least, most = _RETRY_AFTER
-        return RequestError(
-            f"The server is overloaded: {cause}. Try again shortly.",
-            status=429,
-            code="overloaded",
-            retry_after=max(least, min(most, math.ceil(seconds))),
-        )
-
-    def _unavailable(self, cause: str) -> RequestError:
-        self._meters.refused("unavailable")
-        return RequestError(
-            f"No group can serve the request: {cause}.",
-            status=503,
-            code="unavailable",
-            retry_after=_RETRY_AFTER[1],
-        )
-
-    async def _wait_for_group(self) -> None:
-        if self._stopped:
-            raise self._unavailable("the gateway is stopping")
-        # As many may wait as the first group to arrive would admit.
-        if len(self._newcomers) >= self._config.max_num_seqs + self._config.max_waiting:
-            raise self._overloaded("too many requests are waiting for a group to start", 10)
-        turn: asyncio.Future[None] = asyncio.get_running_loop().create_future()
-        if not self._newcomers:
-            self._roster.poll_soon()
-        self._newcomers[turn] = time.monotonic()
-        try:
-            await turn
-        finally:
-            del self._newcomers[turn]
+            self._fail(job, STOPPING)
 
     def _send(self, job: _Job, among: list[Member]) -> None:
         generation = job.generation
@@ -284,13 +231,7 @@ class Dispatcher:
                 self._fail(job, f"no group took the request over within {WAIT_SECONDS:g} s")
             else:
                 self._displaced.append(job)
-        for turn, since in self._newcomers.items():
-            if turn.done():
-                continue
-            if ready and not self._stopped:
-                turn.set_result(None)
-            elif cause := self._hopeless(since, now):
-                turn.set_exception(self._unavailable(cause))
+        self._lobby.review()
 
     def _may_continue(self, job: _Job, member: Member) -> bool:
         if job.suspicion.suspect and member in self._trials:
@@ -305,16 +246,6 @@ class Dispatcher:
             else not member.retiring and member.info.layout.fingerprint == fingerprint
             for member in self._roster.members.values()
         )
-
-    def _hopeless(self, since: float, now: float) -> str | None:
-        if self._stopped:
-            return "the gateway is stopping"
-        # Only a poll made since the request came counts: the hold may just have been lifted.
-        if self._roster.held == 0 and (self._roster.polled_at or 0.0) > since:
-            return "the number of groups is held at 0 (see /admin/scale)"
-        if now - since > WAIT_SECONDS:
-            return f"none became ready within {WAIT_SECONDS:g} s"
-        return None
 
     def _detach(self, job: _Job, outcome: str) -> None:
         attempt, job.attempt = job.attempt, None

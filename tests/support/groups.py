@@ -215,9 +215,8 @@ class Group:
 
     def run(self, prompt, max_tokens=1, *, pull_from=None, **options):
         """One greedy request's `Result`."""
-        return self.generate([Submit(request(prompt, max_tokens, **options), None, pull_from)])[0][
-            0
-        ]
+        submit = Submit(request(prompt, max_tokens, **options), None, pull_from)
+        return self.generate([submit])[0][0]
 
     def load(self):
         return self.ranks[0].load()

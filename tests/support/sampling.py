@@ -9,7 +9,7 @@ from tests.support import models
 from tests.support.checkpoints import tiny_checkpoint
 from worker.sampling.batch import ShardedSampler
 from worker.sampling.scan_cpu import CpuScan
-from worker.sampling.shard import Shard
+from worker.sampling.shard import VocabShard
 
 
 def on_ranks(size, vocab_size, folder, work, scan=CpuScan):
@@ -17,7 +17,7 @@ def on_ranks(size, vocab_size, folder, work, scan=CpuScan):
 
     def run(collectives):
         ids = split(vocab_size, collectives.rank, size)
-        batch = ShardedSampler(folder, scan(Shard(vocab_size, ids, models.CPU)), collectives)
+        batch = ShardedSampler(folder, scan(VocabShard(vocab_size, ids, models.CPU)), collectives)
         try:
             return work(batch, slice(ids.start, ids.stop))
         finally:

@@ -20,7 +20,7 @@ from worker.sampling.sampler import EDITS, SequenceSampler
 from worker.sampling.scan import Scan
 from worker.sampling.scan_cpu import CpuScan
 from worker.sampling.scores import score_rows
-from worker.sampling.shard import Shard
+from worker.sampling.shard import VocabShard
 from worker.sampling.stages.base import Edit
 from worker.sampling.stages.grammar import GrammarMask
 
@@ -32,7 +32,7 @@ def create_batch_sampler(
     collectives: Collectives,
     device: torch.device,
 ) -> BatchSampler:
-    shard = Shard(vocab_size, vocab_range, device)
+    shard = VocabShard(vocab_size, vocab_range, device)
     scan = CpuScan(shard) if device.type == "cpu" else Scan(shard)
     return ShardedSampler(model_folder, scan, collectives)
 

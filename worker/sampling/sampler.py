@@ -6,7 +6,7 @@ from itertools import chain
 from cluster.request import SamplingParams
 from worker.sampling.interface import LogitsReturnPolicy, Stage
 from worker.sampling.noise import Key, draw_key
-from worker.sampling.shard import Shard
+from worker.sampling.shard import VocabShard
 from worker.sampling.stages.base import Edit, Filter
 from worker.sampling.stages.bias import LogitBias, MinTokens
 from worker.sampling.stages.filters import MinP, Temperature, TopK, TopP
@@ -29,7 +29,7 @@ class SequenceSampler:
         choice: int,
         prompt: Sequence[int],
         output: Sequence[int],
-        shard: Shard,
+        shard: VocabShard,
         grammar: GrammarMask | None,
     ) -> None:
         greedy = params.temperature < MIN_TEMPERATURE or params.top_k == 1
@@ -69,7 +69,7 @@ class SequenceSampler:
 
 
 def _edits(
-    params: SamplingParams, prompt: Sequence[int], output: Sequence[int], shard: Shard
+    params: SamplingParams, prompt: Sequence[int], output: Sequence[int], shard: VocabShard
 ) -> list[Edit]:
     edits: list[Edit] = []
     if params.logit_bias:

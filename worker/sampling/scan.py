@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from worker.sampling.noise import Key, gumbel, token_codes
-from worker.sampling.shard import Shard
+from worker.sampling.shard import VocabShard
 
 
 class Scan:
@@ -20,7 +20,7 @@ class Scan:
     A row that holds a NaN has a winner whose logit is NaN. Of equal scores the lowest id wins.
     """
 
-    def __init__(self, shard: Shard) -> None:
+    def __init__(self, shard: VocabShard) -> None:
         self.shard = shard
         self.codes = shard.upload(token_codes(shard.vocab_size), np.int32)
         allowed = np.unpackbits(np.arange(256, dtype=np.uint8)[:, None], 1, bitorder="little")

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from worker.sampling.noise import Key, gumbel_of_bits, random_bits
 from worker.sampling.scan import Scan
-from worker.sampling.shard import Shard
+from worker.sampling.shard import VocabShard
 
 _LUCKY_BITS = 2**24  # one token in 256 has fewer
 _UNLUCKY_NOISE = float(gumbel_of_bits(np.array([_LUCKY_BITS], np.uint32))[0])  # the others' most
@@ -22,7 +22,7 @@ _LOWEST_EXPONENT = -80.0  # exp takes a slow path where its result underflows
 
 
 class CpuScan(Scan):
-    def __init__(self, shard: Shard) -> None:
+    def __init__(self, shard: VocabShard) -> None:
         super().__init__(shard)
         self._own_codes = self.codes.numpy()[shard.ids.start : shard.ids.stop]
 

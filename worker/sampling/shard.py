@@ -11,7 +11,7 @@ from torch import Tensor
 
 
 @dataclass(frozen=True)
-class Shard:
+class VocabShard:
     vocab_size: int  # of the logits, over all ranks
     ids: range
     device: torch.device

@@ -18,7 +18,7 @@ from cluster.hashing import PrefixHashes
 from worker.admission import WORTH_WAITING, shared_prefix
 from worker.cache.blocks import Block
 from worker.cache.eviction import worth
-from worker.cache.fetch import Job
+from worker.cache.fetch import BackgroundJob
 from worker.engine import Engine, EngineStopped
 from worker.meter import Source
 from worker.placement import Peers
@@ -122,7 +122,7 @@ class Borrowing:
         if loan is None:
             self._engine.post(self._count_failure)
             return False
-        fetched: Future[Job] = Future()
+        fetched: Future[BackgroundJob] = Future()
 
         def begin() -> None:
             lender = Lender(peer, loan.ranks, loan.milestone, deadline - time.monotonic())

@@ -15,7 +15,7 @@ from worker.plan import Report, SpanInfo
 from worker.transfer import block_file
 from worker.transfer.block_file import BlockName, DamagedFile, ForeignFile
 from worker.transfer.folder import CacheFolder
-from worker.transfer.shard import Shard, cover, within
+from worker.transfer.shard import CacheShard, cover, within
 
 log = logging.getLogger("kvmesh.cache")
 
@@ -25,7 +25,9 @@ Key = tuple[bytes, int]  # a span's hash and a lane
 class DiskTier:
     """One thread saves and scans; any may read. Every change is reported, in order."""
 
-    def __init__(self, folder: CacheFolder, shard: Shard, report: Callable[[Report], None]) -> None:
+    def __init__(
+        self, folder: CacheFolder, shard: CacheShard, report: Callable[[Report], None]
+    ) -> None:
         layout = shard.layout
         self._folder = folder
         self._shard = shard

@@ -7,7 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 import torch
 from torch import Tensor
 
-from worker.transfer.shard import Shard
+from worker.transfer.shard import CacheShard
 
 log = logging.getLogger("kvmesh.cache")
 
@@ -15,7 +15,7 @@ log = logging.getLogger("kvmesh.cache")
 class HostTier:
     """One thread uses it, in plan order, so a slot is never read before it is written."""
 
-    def __init__(self, shard: Shard, slots: Sequence[int], pinned: bool) -> None:
+    def __init__(self, shard: CacheShard, slots: Sequence[int], pinned: bool) -> None:
         self._lanes = [
             shard.empty(lane, count if shard.moves(lane) else 0) for lane, count in enumerate(slots)
         ]

@@ -26,7 +26,7 @@ from worker.stores import DeviceStores
 from worker.transfer.disk import DiskTier
 from worker.transfer.host import HostTier
 from worker.transfer.protocol import Read, encode
-from worker.transfer.shard import Shard, cover, within
+from worker.transfer.shard import CacheShard, cover, within
 from worker.transfer.side_stream import Mark, SideStream
 
 log = logging.getLogger("kvmesh.cache")
@@ -41,7 +41,7 @@ class Mover:
     def __init__(
         self,
         stores: DeviceStores,
-        shard: Shard,
+        shard: CacheShard,
         host: HostTier,
         disk: DiskTier | None,
         peers: Peers,

@@ -11,7 +11,7 @@ from worker.stores import PartShape
 
 
 @dataclass(frozen=True)
-class Shard:
+class CacheShard:
     layout: CacheLayout
     rank: int
     shapes: Sequence[Sequence[PartShape]]  # for each lane

@@ -7,7 +7,7 @@ import pytest
 from cluster.errors import RequestError
 from cluster.messages import Cancel, Submit
 from cluster.request import Finish
-from router.fleet import dispatcher
+from router.fleet import dispatcher, lobby
 from tests.support.stage import HttpStage, Stage, expected, read_all, request, tokens_of, until
 
 
@@ -132,7 +132,8 @@ async def test_a_hold_of_zero_is_a_503_but_one_just_lifted_is_not():
 
 
 async def test_no_wait_is_endless(monkeypatch):
-    monkeypatch.setattr(dispatcher, "WAIT_SECONDS", 0.1)
+    for module in (dispatcher, lobby):
+        monkeypatch.setattr(module, "WAIT_SECONDS", 0.1)
     async with Stage() as stage:
         group = await stage.add("a")
         (displaced,) = await stage.start(group, request("r"))

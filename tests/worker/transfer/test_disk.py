@@ -24,7 +24,7 @@ from tests.support.groups import request, running_group
 from worker.stores import PartShape
 from worker.transfer.disk import DiskTier
 from worker.transfer.folder import CacheFolder
-from worker.transfer.shard import Shard
+from worker.transfer.shard import CacheShard
 
 PROMPT = tokens(0, 4 * B + 3)
 
@@ -181,7 +181,7 @@ def test_a_version_1_folder_opens_whole(tmp_path):
     folder = shutil.copytree(Path(__file__).with_name("disk-v1"), tmp_path / "cache")
     lanes = (Lane(LaneKind.PAGED, CacheRepresentation.KEY_VALUE, (0, 1), 3), HIDDEN_LANE)
     shapes = [[PartShape((3, 2, 16, 4), torch.bfloat16)] * 2, [PartShape((1, 8), torch.float32)]]
-    shard, reports = Shard(CacheLayout("fixture", 16, lanes, 1), 0, shapes), []
+    shard, reports = CacheShard(CacheLayout("fixture", 16, lanes, 1), 0, shapes), []
     store = CacheFolder(folder, 2**20)
     disk = DiskTier(store, shard, reports.append)
     disk.scan()

@@ -13,7 +13,7 @@ import numpy as np
 from torch import Tensor
 
 from worker.sampling.scan import Scan
-from worker.sampling.shard import Shard
+from worker.sampling.shard import VocabShard
 
 
 class Edit(ABC):
@@ -28,7 +28,7 @@ class Edit(ABC):
         """Move on past a drawn token."""
 
 
-def cells(rows: list[int], columns: Sequence[Any], shard: Shard) -> tuple[Tensor, Tensor]:
+def cells(rows: list[int], columns: Sequence[Any], shard: VocabShard) -> tuple[Tensor, Tensor]:
     """An index into the logits for `columns[i]` of each row `rows[i]`."""
     repeated = np.repeat(rows, [len(each) for each in columns])
     return shard.upload(repeated, np.int64), shard.upload(np.concatenate(columns), np.int64)

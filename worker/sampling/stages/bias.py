@@ -8,14 +8,14 @@ import torch
 from torch import Tensor
 
 from worker.sampling.scan import Scan
-from worker.sampling.shard import Shard
+from worker.sampling.shard import VocabShard
 from worker.sampling.stages.base import Edit, cells
 
 
 class LogitBias(Edit):
     name = "logit_bias"
 
-    def __init__(self, biases: Sequence[tuple[int, float]], shard: Shard) -> None:
+    def __init__(self, biases: Sequence[tuple[int, float]], shard: VocabShard) -> None:
         own = {token: bias for token, bias in biases if token in shard.ids}
         self._columns = shard.columns(own)
         self._biases = np.fromiter(own.values(), np.float32)
@@ -29,7 +29,7 @@ class LogitBias(Edit):
 class MinTokens(Edit):
     name = "min_tokens"
 
-    def __init__(self, remaining: int, stop_tokens: Sequence[int], shard: Shard) -> None:
+    def __init__(self, remaining: int, stop_tokens: Sequence[int], shard: VocabShard) -> None:
         self._remaining = remaining
         self._columns = shard.columns(stop_tokens)
 

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from worker.sampling.scan import Scan
-from worker.sampling.shard import Shard
+from worker.sampling.shard import VocabShard
 from worker.sampling.stages.base import Edit, cells
 
 _MAX_FACTOR = 1e20  # past this, a penalised logit could overflow float32
@@ -18,7 +18,7 @@ _MAX_FACTOR = 1e20  # past this, a penalised logit could overflow float32
 class _Tally:
     """How often each of a shard's tokens has occurred, in arrays that numpy reads in place."""
 
-    def __init__(self, tokens: Iterable[int], shard: Shard) -> None:
+    def __init__(self, tokens: Iterable[int], shard: VocabShard) -> None:
         columns, counts = np.unique(shard.columns(tokens), return_counts=True)
         self.columns = array("q", columns.tolist())
         self.counts = array("f", counts.tolist())
@@ -41,7 +41,7 @@ class RepetitionPenalty(Edit):
 
     name = "repetition_penalty"
 
-    def __init__(self, factor: float, tokens: Iterable[int], shard: Shard) -> None:
+    def __init__(self, factor: float, tokens: Iterable[int], shard: VocabShard) -> None:
         self._factor = min(max(factor, 1 / _MAX_FACTOR), _MAX_FACTOR)
         self._seen = _Tally(tokens, shard)
 
@@ -64,7 +64,7 @@ class CountPenalty(Edit):
     name = "presence_frequency_penalty"
 
     def __init__(
-        self, presence: float, frequency: float, output: Iterable[int], shard: Shard
+        self, presence: float, frequency: float, output: Iterable[int], shard: VocabShard
     ) -> None:
         self._presence, self._frequency = presence, frequency
         self._seen = _Tally(output, shard)

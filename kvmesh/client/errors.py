@@ -1,0 +1,7 @@
+"""Apart from the connection, whose HTTP library is too slow to import for every `--help`."""
+
+from cluster.errors import StartupError
+
+
+class ServerError(StartupError):
+    """The server could not be reached, or refused. It is shown without a traceback."""
