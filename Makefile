@@ -5,6 +5,7 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 BUILD_INPUTS := pyproject.toml constraints.txt CMakeLists.txt $(wildcard csrc/*.* csrc/*/*)
+QUICK_TESTS := tests/cluster tests/kvmesh tests/router tests/worker/cache tests/worker/test_scheduler.py
 
 .PHONY: serve test test-quick lint format install dev clean
 
@@ -15,7 +16,7 @@ test: $(VENV)/.developing
 	$(BIN)/pytest $(ARGS)
 
 test-quick: $(VENV)/.developing
-	$(BIN)/pytest -m "not slow" $(ARGS)
+	$(BIN)/pytest -m "not slow" $(QUICK_TESTS) $(ARGS)
 
 lint: $(VENV)/.developing
 	$(BIN)/ruff check .

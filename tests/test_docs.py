@@ -22,14 +22,15 @@ def anchors(page):
     return {re.sub(r"[^\w\- ]", "", heading).lower().replace(" ", "-") for heading in headings}
 
 
-@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
-def test_every_link_leads_somewhere(page):
-    links = re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)\)", prose(page))
-    assert links
-    for path, anchor in links:
-        target = page.parent / path if path else page
-        assert target.exists()
-        assert not anchor or anchor in anchors(target)
+def test_every_link_leads_somewhere_and_every_page_is_linked():
+    reached = set()
+    for page in PAGES:
+        for path, anchor in re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)\)", prose(page)):
+            target = page.parent / path if path else page
+            assert target.exists(), page.name
+            assert not anchor or anchor in anchors(target), page.name
+            reached.add(target.resolve())
+    assert {page.resolve() for page in PAGES[1:]} <= reached
 
 
 def test_every_setting_is_listed():

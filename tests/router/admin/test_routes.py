@@ -4,6 +4,7 @@ import asyncio
 
 import jsonschema
 import msgspec
+import pytest
 
 from cluster.hashing import root_hash
 from cluster.identity import CacheBlockId
@@ -122,6 +123,7 @@ async def test_clear_reaches_every_group_or_says_which_it_missed():
         assert (await pending).json()["error"]["message"].endswith("could not be cleared: b.")
 
 
+@pytest.mark.slow
 async def test_the_overview_shows_hot_prefixes_decisions_and_hints():
     async with HttpStage() as stage:
         group = await stage.add("a")

@@ -3,6 +3,8 @@
 import asyncio
 import time
 
+import pytest
+
 from cluster.index import Prompt
 from cluster.messages import Copies, GroupState, Heartbeat, Hello, WantSnapshot
 from cluster.wire import frame
@@ -44,6 +46,7 @@ async def test_a_broken_stream_is_reopened_with_its_index_and_its_requests():
         assert [hello.secret for hello in group.received(Hello)] == [group.info.secret] * 2
 
 
+@pytest.mark.slow
 async def test_a_stall_of_the_gateway_is_not_taken_for_the_groups_silence():
     async with Stage(health_timeout=2) as stage:
         group = await stage.add("a")
