@@ -2,13 +2,15 @@
 
     python -m benchmarks.cpu_openvino [--model NAME] [--repeats N] [--loads single batch ...]
 
-Each figure is the wall time until all users finish. The servers run one after the other on the same
-prompts. The first run installs the peer, in an environment of its own under build/.
+Each figure is the wall time until all users finish. The servers take turns, on the same prompts.
+The first run installs the peer, in an environment of its own under build/.
 """
 
 import argparse
 import tempfile
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, contextmanager
+from functools import partial
 from pathlib import Path
 from statistics import median
 
@@ -29,40 +31,41 @@ TARGETS = {
 TRIAL = Load("trial", 4, 0, 384, 32)  # picks the peer's setting
 
 Times = dict[Load, list[float]]
+Server = Callable[[], AbstractContextManager[peer.Generate]]  # starts one, for a `with` block
 
 
-def time_loads(
-    name: str, generate: peer.Generate, loads: Sequence[Load], shape: Shape, repeats: int
-) -> Times:
-    generate(WARM_UP.prompts(shape.vocab_size, 0), WARM_UP.output)
-    times = {}
-    for load in loads:
-        runs = [load.prompts(shape.vocab_size, run) for run in range(repeats)]
-        times[load] = [generate(prompts, load.output) for prompts in runs]
-        print(f"{name}, {load.name}: {spread(times[load])} s", flush=True)
+@contextmanager
+def kvmesh_server(model: str, ranks: int) -> Iterator[peer.Generate]:
+    with serving(model, ranks) as server:
+        yield lambda prompts, output: server.generate(prompts, output)[0]
+
+
+def take_turns(
+    servers: Mapping[str, Server], loads: Sequence[Load], shape: Shape, rounds: int
+) -> dict[str, Times]:
+    """Each round starts every server in turn, so that a slow spell of the machine hits them all."""
+    times: dict[str, Times] = {name: {load: [] for load in loads} for name in servers}
+    for run in range(rounds):
+        for name, start in servers.items():
+            with start() as generate:
+                generate(WARM_UP.prompts(shape.vocab_size, 0), WARM_UP.output)
+                for load in loads:
+                    seconds = generate(load.prompts(shape.vocab_size, run), load.output)
+                    times[name][load].append(seconds)
+                    print(f"{name}, {load.name}: {seconds:.2f} s", flush=True)
     return times
 
 
-def time_kvmesh(model: str, ranks: int, loads: Sequence[Load], shape: Shape, repeats: int) -> Times:
-    with serving(model, ranks) as server:
-        name = f"kvmesh on {ranks} rank{'s' * (ranks > 1)}"
-        return time_loads(name, lambda *work: server.generate(*work)[0], loads, shape, repeats)
-
-
-def time_peer(
-    python: Path, folder: Path, loads: Sequence[Load], shape: Shape, repeats: int
-) -> Times:
-    with tempfile.TemporaryDirectory() as scratch:
-        weights = Path(scratch, "model.gguf")
-        write_gguf(folder, weights)
-
-        def run(setting: peer.Setting, loads: Sequence[Load], repeats: int) -> Times:
-            with peer.running(python, weights, setting) as generate:
-                name = "OpenVINO in {} with its cache in {}".format(*setting)
-                return time_loads(name, generate, loads, shape, repeats)
-
-        best = min(peer.settings(), key=lambda setting: min(run(setting, [TRIAL], 2)[TRIAL]))
-        return run(best, loads, repeats)
+def fastest_peer(python: Path, weights: Path, shape: Shape) -> tuple[str, Server]:
+    peers: dict[str, Server] = {
+        "OpenVINO in {} with its cache in {}".format(*setting): partial(
+            peer.running, python, weights, setting
+        )
+        for setting in peer.settings()
+    }
+    trials = take_turns(peers, [TRIAL], shape, rounds=2)
+    best = min(peers, key=lambda name: min(trials[name][TRIAL]))
+    return best, peers[best]
 
 
 def spread(times: list[float]) -> str:
@@ -103,11 +106,15 @@ def main() -> None:
     print(f"{options.model} in bfloat16 on {machine.describe()}")
     print(f"Limits: {limits.bytes_per_second / 1e9:.1f} GB/s, {limits.flops / 1e9:.0f} GFLOP/s")
 
-    work = loads, shape, options.repeats
-    ours = time_kvmesh(options.model, 1, *work)
-    theirs = time_peer(python, folder, *work)
-    two_ranks = {} if options.one_rank else time_kvmesh(options.model, 2, *work)
-    report(ours, theirs, two_ranks, shape, limits)
+    with tempfile.TemporaryDirectory() as scratch:
+        weights = Path(scratch, "model.gguf")
+        write_gguf(folder, weights)
+        peer_name, peer_server = fastest_peer(python, weights, shape)
+        servers = {"kvmesh": partial(kvmesh_server, options.model, 1), peer_name: peer_server}
+        if not options.one_rank:
+            servers["two ranks"] = partial(kvmesh_server, options.model, 2)
+        times = take_turns(servers, loads, shape, options.repeats)
+    report(times["kvmesh"], times[peer_name], times.get("two ranks", {}), shape, limits)
 
 
 if __name__ == "__main__":

@@ -17,7 +17,7 @@ _LOGGED_PATH_CHARACTERS = 100
 
 
 class Tracing:
-    """ASGI middleware. X-Request-Id is left to the server, which echoes a client's, unique or not."""
+    """ASGI middleware. X-Request-Id is the server's: it echoes a client's, unique or not."""
 
     def __init__(self, app: ASGIApp, meters: Meters) -> None:
         self._app = app
