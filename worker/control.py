@@ -5,8 +5,11 @@ a dead or frozen one is noticed even while rank 0 is stuck in a collective that 
 """
 
 import hmac
+import os
+import select
 import socket
 import threading
+import time
 from collections.abc import Callable, Iterator
 from typing import Any, TypeVar
 
@@ -18,6 +21,10 @@ from worker.plan import Report, StepPlan
 
 T = TypeVar("T")
 
+# Longer than rank 0 takes between two steps. Linux tends to wake a sleeper on the sender's core,
+# where the two ranks would then take turns.
+_AWAKE_SECONDS = 0.003
+
 
 class RankLost(Exception):
     """Another rank of this group has died or stopped answering."""
@@ -28,10 +35,16 @@ class _Join(Struct):
     rank: int
 
 
-def _messages(sock: socket.socket, reader: FrameReader[T]) -> Iterator[T]:
+def _messages(sock: socket.socket, reader: FrameReader[T], awake: float = 0.0) -> Iterator[T]:
+    """After each message it stays `awake` for that many seconds, before it sleeps for the next."""
+    readable = select.poll()
+    readable.register(sock, select.POLLIN)
     while True:
         while (message := reader.next()) is not None:
             yield message
+        until = time.monotonic() + awake
+        while time.monotonic() < until and not readable.poll(0):
+            os.sched_yield()
         if not (data := sock.recv(2**18)):
             return
         reader.feed(data)
@@ -133,7 +146,7 @@ class Leader:
     def plans(self) -> Iterator[StepPlan]:
         """Ends when rank 0 hangs up."""
         reader: FrameReader[StepPlan] = FrameReader(StepPlan)
-        return _messages(self._socket, reader)
+        return _messages(self._socket, reader, _AWAKE_SECONDS)
 
     def report(self, report: Report) -> None:
         with self._lock:
