@@ -28,7 +28,6 @@ TARGETS = {
     Load("prefill", 4, 0, 2048, 1): 1.0,
     Load("shared", 16, 1536, 64, 64): 4.0,
 }
-TRIAL = Load("trial", 4, 0, 384, 32)  # picks the peer's setting
 
 Times = dict[Load, list[float]]
 Server = Callable[[], AbstractContextManager[peer.Generate]]  # starts one, for a `with` block
@@ -40,32 +39,36 @@ def kvmesh_server(model: str, ranks: int) -> Iterator[peer.Generate]:
         yield lambda prompts, output: server.generate(prompts, output)[0]
 
 
+def time_run(name: str, start: Server, times: Times, shape: Shape, run: int) -> None:
+    """Start a server, and add one time to each load in `times`."""
+    with start() as generate:
+        generate(WARM_UP.prompts(shape.vocab_size, 0), WARM_UP.output)
+        for load, seconds in times.items():
+            seconds.append(generate(load.prompts(shape.vocab_size, run), load.output))
+            print(f"{name}, {load.name}: {seconds[-1]:.2f} s", flush=True)
+
+
 def take_turns(
-    servers: Mapping[str, Server], loads: Sequence[Load], shape: Shape, rounds: int
+    ours: Mapping[str, Server],
+    peers: Mapping[str, Server],
+    loads: Sequence[Load],
+    shape: Shape,
+    rounds: int,
 ) -> dict[str, Times]:
-    """Each round starts every server in turn, so that a slow spell of the machine hits them all."""
+    """Each round starts every server in turn, so that a slow spell of the machine hits them all.
+
+    After the first round, a load stays only with the one of `peers` that was fastest at it.
+    """
+    servers = {**ours, **peers}
     times: dict[str, Times] = {name: {load: [] for load in loads} for name in servers}
     for run in range(rounds):
         for name, start in servers.items():
-            with start() as generate:
-                generate(WARM_UP.prompts(shape.vocab_size, 0), WARM_UP.output)
-                for load in loads:
-                    seconds = generate(load.prompts(shape.vocab_size, run), load.output)
-                    times[name][load].append(seconds)
-                    print(f"{name}, {load.name}: {seconds:.2f} s", flush=True)
+            if times[name]:
+                time_run(name, start, times[name], shape, run)
+        for load in loads if run == 0 else ():
+            for slower in sorted(peers, key=lambda name: times[name][load])[1:]:
+                del times[slower][load]
     return times
-
-
-def fastest_peer(python: Path, weights: Path, shape: Shape) -> tuple[str, Server]:
-    peers: dict[str, Server] = {
-        "OpenVINO in {} with its cache in {}".format(*setting): partial(
-            peer.running, python, weights, setting
-        )
-        for setting in peer.settings()
-    }
-    trials = take_turns(peers, [TRIAL], shape, rounds=2)
-    best = min(peers, key=lambda name: min(trials[name][TRIAL]))
-    return best, peers[best]
 
 
 def spread(times: list[float]) -> str:
@@ -109,12 +112,18 @@ def main() -> None:
     with tempfile.TemporaryDirectory() as scratch:
         weights = Path(scratch, "model.gguf")
         write_gguf(folder, weights)
-        peer_name, peer_server = fastest_peer(python, weights, shape)
-        servers = {"kvmesh": partial(kvmesh_server, options.model, 1), peer_name: peer_server}
+        peers = {
+            "OpenVINO in {} with its cache in {}".format(*setting): partial(
+                peer.running, python, weights, setting
+            )
+            for setting in peer.settings()
+        }
+        ours = {"one rank": partial(kvmesh_server, options.model, 1)}
         if not options.one_rank:
-            servers["two ranks"] = partial(kvmesh_server, options.model, 2)
-        times = take_turns(servers, loads, shape, options.repeats)
-    report(times["kvmesh"], times[peer_name], times.get("two ranks", {}), shape, limits)
+            ours["two ranks"] = partial(kvmesh_server, options.model, 2)
+        times = take_turns(ours, peers, loads, shape, options.repeats)
+    theirs = {load: seconds for name in peers for load, seconds in times[name].items()}
+    report(times["one rank"], theirs, times.get("two ranks", {}), shape, limits)
 
 
 if __name__ == "__main__":
