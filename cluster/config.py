@@ -3,6 +3,7 @@
 A field's description is also its `--help` text.
 """
 
+import unicodedata
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import (
@@ -193,6 +194,13 @@ class ServeConfig(BaseModel):
             return value
         name = value.strip().lower().removeprefix("torch.").replace("_", "-")
         return _DTYPE_ALIASES.get(name, name)
+
+    @field_validator("model", "served_model_name")
+    @classmethod
+    def _showable_name(cls, value: str | None) -> str | None:
+        if value is not None and any(unicodedata.category(each) == "Cc" for each in value):
+            raise ValueError(f"must not hold control characters, as {value!r} does")
+        return value
 
     @field_validator("block_size")
     @classmethod

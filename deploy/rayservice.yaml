@@ -43,6 +43,8 @@ spec:
           log_format: json
   rayClusterConfig:
     rayVersion: "2.61.0"
+    authOptions:
+      mode: token  # Ray does not start without a token; the operator makes one and hands it out
     enableInTreeAutoscaling: true
     autoscalerOptions:
       idleTimeoutSeconds: 120

@@ -1,6 +1,7 @@
 """The commands of `kvmesh`. The flags of `serve` are made from the configuration model."""
 
 import inspect
+import io
 import sys
 from collections.abc import Iterator
 from pathlib import Path
@@ -138,6 +139,8 @@ def build_cli() -> typer.Typer:
 
 
 def run() -> None:
+    if isinstance(sys.stdout, io.TextIOWrapper):  # a model may write what the locale cannot show
+        sys.stdout.reconfigure(errors="backslashreplace")
     try:
         build_cli()(prog_name="kvmesh")
     except StartupError as error:

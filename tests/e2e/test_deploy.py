@@ -64,6 +64,7 @@ def test_the_ray_service_is_consistent():
     _, service = yaml.safe_load_all((ROOT / "deploy/rayservice.yaml").read_text())
     serve = ServeDeploySchema.model_validate(yaml.safe_load(service["spec"]["serveConfigV2"]))
     config = load_config(serve.applications[0].args)
+    assert service["spec"]["rayClusterConfig"]["authOptions"] == {"mode": "token"}
     (workers,) = service["spec"]["rayClusterConfig"]["workerGroupSpecs"]
     pod = workers["template"]["spec"]
     gpus = int(pod["containers"][0]["resources"]["limits"]["nvidia.com/gpu"])

@@ -21,7 +21,7 @@ from tests.support.groups import running_group
 
 pytestmark = pytest.mark.slow
 
-NAME = "some-organisation/[bold]" + "a-long-name-" * 8
+NAME = "société/[bold]" + "a-long-name-" * 8
 KEYS = {"KVMESH_API_KEY": "user", "KVMESH_ADMIN_KEY": "operator"}
 
 
@@ -56,6 +56,12 @@ def test_status_shows_the_whole_name_and_a_row_for_each_group(url):
     assert lines[:2] == [NAME, "1 of 2 groups ready, held at 2"]
     assert lines[-2].split()[:5] == ["first", "ready", "1", "0", "0"]
     assert lines[-1].split()[:3] == ["second", "starting", "-"]
+
+
+def test_what_the_locale_cannot_show_is_escaped(url, monkeypatch):
+    monkeypatch.setenv("PYTHONIOENCODING", "ascii")
+    output, _ = start("status", "--url", url).communicate()
+    assert output.startswith(rb"soci\xe9t\xe9/")
 
 
 def test_status_as_json_takes_the_url_as_people_write_it(url):

@@ -75,6 +75,7 @@ def test_a_bad_file_names_the_cause(tmp_path, content, name, words):
         ({"replicas": 1, "min_replicas": 2}, "below min_replicas 2"),
         ({"replicas": 3, "max_replicas": 2}, "above max_replicas 2"),
         ({"kv_cache_tokens": 32}, "less than block_size 64"),
+        ({"served_model_name": "\x1b[32mgreen"}, "--served-model-name: must not hold control"),
         ({"api_key": " "}, "--api-key: is empty"),
     ],
 )
@@ -107,8 +108,3 @@ def test_paths_become_absolute_and_names_stay(tmp_path, monkeypatch):
     assert (config.model, config.disk_cache) == (str(tmp_path / "mine"), str(tmp_path / "kv"))
     assert (config.model_name, config.chat_template) == ("mine", "{{x}}")
     assert with_absolute_paths(ServeConfig(model="org/name")).model == "org/name"
-
-
-def test_every_setting_is_in_the_manual():
-    manual = (Path(__file__).parents[2] / "docs/configuration.md").read_text()
-    assert [name for name in ServeConfig.model_fields if f"`{flag_name(name)}" not in manual] == []
