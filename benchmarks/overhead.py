@@ -97,7 +97,9 @@ async def measure(port: int, step: float, tokens: int) -> dict[str, float]:
         replies = await asyncio.gather(*(stream(port, tokens) for _ in range(count)))
         wall, cpu = time.perf_counter() - started, cpu_seconds() - before
         gaps = [b - a for reply in replies for a, b in itertools.pairwise(reply.arrivals)]
+        last_begun = max(reply.arrivals[0] for reply in replies) - started
         figures |= {
+            f"{count} streams, the last one's first token, ms": 1000 * last_begun,
             f"{count} streams, µs of CPU a token": 1e6 * cpu / (count * tokens),
             f"{count} streams, 99% of gaps, ms": 1000 * statistics.quantiles(gaps, n=100)[-1],
             f"{count} streams, % of the engine's rate": 100 * tokens * step / wall,

@@ -27,6 +27,8 @@ _HUB_SETTINGS = (
 )
 # The gateway bounds its own queues and answers 429; Serve must never queue in front of it.
 _UNBOUNDED_REQUESTS = 1_000_000
+# uvloop accepts one connection in each turn, so beside many streams a burst would wait for seconds.
+_PLAIN_EVENT_LOOP = {"RAY_USE_UVLOOP": "0"}
 _ON_HEAD = {"node:__internal_head__": 0.001}
 
 
@@ -72,8 +74,12 @@ def bind(
     )(group_class)
     gateways = serve.deployment(
         name="Gateway",
-        # A lone gateway stays on the head, so that no stream ends with a worker node.
-        ray_actor_options={"num_cpus": 0, "resources": _ON_HEAD if config.gateways == 1 else {}},
+        ray_actor_options={
+            "num_cpus": 0,
+            # A lone gateway stays on the head, so that no stream ends with a worker node.
+            "resources": _ON_HEAD if config.gateways == 1 else {},
+            "runtime_env": {"env_vars": _PLAIN_EVENT_LOOP},
+        },
         num_replicas=config.gateways,
         max_ongoing_requests=_UNBOUNDED_REQUESTS,
         max_surge_percent=100,

@@ -20,6 +20,7 @@ from cluster.logs import configure_logging
 from cluster.registry import Registry
 from kvmesh import shared_port
 from kvmesh.direct_http import DirectHttp
+from kvmesh.no_delay import NoDelay
 
 T = TypeVar("T")
 
@@ -110,6 +111,8 @@ class Gateway:
             if isinstance(error, StartupError):
                 raise StartupError(str(error)) from None
             raise
+        if listener is None:
+            self._gateway.app.add_middleware(NoDelay)
         await self._gateway.start()
         if listener is not None:
             self._http = DirectHttp(

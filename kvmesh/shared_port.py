@@ -59,7 +59,8 @@ def take(path: Path) -> socket.socket:
         _, descriptors, *_ = socket.recv_fds(counter, 1, 1)
     if not descriptors:
         raise StartupError("the server is stopping")
-    listener = socket.socket(fileno=descriptors[0])
+    # Naming the protocol makes asyncio set TCP_NODELAY on the connections that it accepts.
+    listener = socket.socket(proto=socket.IPPROTO_TCP, fileno=descriptors[0])
     listener.set_inheritable(False)
     try:
         listener.listen(BACKLOG)
