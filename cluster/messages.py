@@ -117,7 +117,6 @@ class Load(Struct, frozen=True):
     running: int = 0  # sequences
     waiting: int = 0
     queued_tokens: int = 0  # uncached prompt tokens still to compute, running and waiting
-    context_tokens: int = 0  # summed over the running sequences
     blocks: BlockCounts = BlockCounts()
     host_blocks: int = 0
     disk_blocks: int = 0

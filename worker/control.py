@@ -37,17 +37,21 @@ class _Join(Struct):
 
 def _messages(sock: socket.socket, reader: FrameReader[T], awake: float = 0.0) -> Iterator[T]:
     """After each message it stays `awake` for that many seconds, before it sleeps for the next."""
-    readable = select.poll()
-    readable.register(sock, select.POLLIN)
     while True:
         while (message := reader.next()) is not None:
             yield message
-        until = time.monotonic() + awake
-        while time.monotonic() < until and not readable.poll(0):
-            os.sched_yield()
+        if awake:
+            _poll(sock, time.monotonic() + awake)
         if not (data := sock.recv(2**18)):
             return
         reader.feed(data)
+
+
+def _poll(sock: socket.socket, until: float) -> None:
+    readable = select.poll()
+    readable.register(sock, select.POLLIN)
+    while time.monotonic() < until and not readable.poll(0):
+        os.sched_yield()
 
 
 def _hang_up(sock: socket.socket) -> None:

@@ -164,7 +164,6 @@ class Scheduler:
             waiting=len(self.waiting),
             queued_tokens=sum(seq.known - seq.pos for seq in self.running if seq.checkpoints)
             + sum(seq.known - seq.expected for seq in self.waiting),
-            context_tokens=sum(seq.pos for seq in self.running),
             blocks=cache.counts(),
             host_blocks=cache.host[0].total - cache.host[0].free,
             disk_blocks=cache.disk.blocks,
@@ -222,7 +221,7 @@ class Scheduler:
         return step
 
     def _decode(self, seq: BatchSeq) -> DecodeInput | None:
-        """What `_chunk` would give, at a third of the cost. A GPU stands idle meanwhile."""
+        """What `_chunk` would give, with less work, since a GPU stands idle meanwhile."""
         table, pos = seq.table, seq.pos
         assert table is not None
         if not table.reserve(pos, pos + 1):

@@ -193,7 +193,6 @@ class SimulatedGroup:
             running=len(self._prefilling) + len(self._decoding),
             waiting=len(self._waiting),
             queued_tokens=self._queued_tokens,
-            context_tokens=self._context + sum(s.input_length for s in self._prefilling),
             blocks=BlockCounts(total, total - leased - cached, cached, leased),
             rates=self._meter.rates(),
         )

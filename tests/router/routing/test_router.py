@@ -103,8 +103,8 @@ def test_a_follow_up_goes_to_its_holder(rates, history, turn, holder_load, other
     gateway = Gateway(rates=rates)
     tokens = gateway.fresh(history)
     gateway.hold("a", tokens)
-    gateway.report("a", running=holder_load, context_tokens=holder_load * history)
-    gateway.report("b", running=other_load, context_tokens=other_load * history)
+    gateway.report("a", running=holder_load)
+    gateway.report("b", running=other_load)
     decision = gateway.route(tokens + gateway.fresh(turn))
     assert (decision.group, decision.pull_from) == ("a", None)
     assert decision.chosen.match.matched_len == history
@@ -153,7 +153,7 @@ def test_gateways_that_see_the_same_reports_do_not_herd():
     gateways = [Gateway("abcd", seed=seed) for seed in range(4)]
     for gateway in gateways:
         for group in "abcd":
-            gateway.report(group, running=totals[group], context_tokens=100 * totals[group])
+            gateway.report(group, running=totals[group])
     totals.update(gateway.send(gateway.fresh(100)) for gateway in gateways for _ in range(8))
     assert totals["d"] <= 1.5 * min(totals.values())
 
