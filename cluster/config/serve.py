@@ -21,6 +21,7 @@ from pydantic import (
 
 from kvmesh.cluster.config.addresses import is_loopback, parse_origin
 from kvmesh.cluster.config.sizes import parse_count, parse_size
+from kvmesh.cluster.config.speculative import SpeculativeConfig
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 BLOCK_SIZES = (16, 32, 64, 128, 256)
@@ -175,6 +176,9 @@ class GroupSettings(ModelSettings):
     """Seconds that a retiring group has to finish its streams and hand over its cache."""
     health_timeout: float = Field(default=30.0, gt=0)
     """Seconds that a rank may be unresponsive, or a step stuck, before its group is replaced."""
+
+    speculative_config: SpeculativeConfig | None = None
+    """Speculative decoding, as JSON: method, model, num_speculative_tokens (0 is off)."""
 
     block_size: int = 64
     """Tokens in a KV block: 16, 32, 64, 128 or 256."""

@@ -16,7 +16,7 @@ from kvmesh.cluster.model_files.model_text import ModelText
 from kvmesh.cluster.model_files.served_model import ServedModel
 from kvmesh.cluster.protocol.request import Delta, GenerateRequest
 
-PROTOCOL_VERSION = 5
+PROTOCOL_VERSION = 6
 HEARTBEAT_SECONDS = 1.0
 
 
@@ -55,6 +55,7 @@ class GroupInfo(Struct, frozen=True):
     peer_addresses: tuple[tuple[str, int], ...] = ()  # where each rank answers other groups
     peer_secret: str = ""
     quantization: str | None = None  # the checkpoint's method, or that of --quantization
+    speculation: str | None = None  # the method of speculative decoding, unless it is off
 
 
 class Place(Struct, frozen=True, array_like=True, gc=False):
@@ -125,6 +126,9 @@ class Counters(Struct):
     peer_hit_tokens: int = 0
     transfers: int = 0
     failed_transfers: int = 0
+    drafts: int = 0  # one for each step of a sequence that verified any draft tokens
+    draft_tokens: int = 0
+    accepted_draft_tokens: int = 0
 
     @property
     def hit_tokens(self) -> dict[str, int]:

@@ -59,6 +59,7 @@ class GenerateRequest(Struct, frozen=True, omit_defaults=True):
     # is short of the whole prompt. A recurrent model keeps its state there.
     resume_at: int | None = None
     task: Task = Task.GENERATE
+    prediction: list[int] = []  # what the client expects much of the output to be
 
 
 class Finish(StrEnum):
@@ -88,3 +89,5 @@ class Delta(Struct, array_like=True, omit_defaults=True, gc=False):
     cached_tokens: int | None = None
     prompt_scores: list[TokenScore] | None = None  # for prompt[1:]; choice 0 only
     error: str | None = None
+    accepted_drafts: int = 0  # of `tokens`, those that were drafted
+    rejected_drafts: int = 0  # drafted tokens that were verified, and dropped

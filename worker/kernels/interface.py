@@ -30,6 +30,13 @@ class Batch:
     all zeros, so a back end can pad a batch with sequences of one token that use that row.
     Other table entries outside a sequence's window or past its end are stale: never read them.
     Positions of a block past a sequence's end may hold anything, NaN included.
+
+    Neighbouring single-token sequences with one row, other than the last row, are a run: a token
+    and its drafts, at successive positions. Each sees those before it. So a step that verifies
+    drafts has the shape of any decode step, and is replayed as one.
+
+    A state lane's table is a ring: the state after position p is in column p % columns. A sequence
+    reads the state before its first token and writes the one after its last, often in one slot.
     """
 
     token_ids: Tensor  # [T]
@@ -38,8 +45,7 @@ class Batch:
     query_starts: Tensor  # [S + 1] sequence s has tokens query_starts[s] : query_starts[s + 1]
     context_lens: Tensor  # [S] its length once these tokens are in
     rows: Tensor  # [S]
-    # For each lane: [rows, blocks] slots, or [rows, 1] for a state lane. Updated in place, so
-    # their addresses never change.
+    # For each lane: [rows, columns] slots. Updated in place, so their addresses never change.
     tables: tuple[Tensor, ...]
     decodes: int  # how many leading sequences have exactly one token
     max_query_len: int
@@ -344,7 +350,7 @@ class Kernels(Protocol):
     def gated_delta(
         self, qkv: Tensor, a: Tensor, b: Tensor, op: DeltaOp, store: "RecurrentStore", batch: Batch
     ) -> Tensor:
-        """A causal convolution with SiLU, then the gated delta rule; both states move on in place.
+        """A causal convolution with SiLU, then the gated delta rule; both states move on.
 
         Queries and keys are L2-normalised (x * rsqrt(sum(x²) + 1e-6)), and queries scaled by
         key_dim ** -0.5. The decay is exp(-exp(a_log) * softplus(a + dt_bias)), and beta is
