@@ -6,6 +6,7 @@ A field's description is also its `--help` text.
 
 import json
 import unicodedata
+from collections.abc import Mapping
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import (
@@ -224,6 +225,12 @@ class GroupSettings(ModelSettings):
                 "a checkpoint that is already quantised needs no such setting"
             )
         return "auto" if name == "none" else name
+
+    @field_validator("speculative_config", mode="before")
+    @classmethod
+    def _object_or_its_text(cls, value: Any) -> Any:
+        parsed = value is None or isinstance(value, Mapping | SpeculativeConfig)
+        return value if parsed else json_object(value)
 
     @field_validator("max_model_len", mode="before")
     @classmethod

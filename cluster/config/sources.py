@@ -1,6 +1,7 @@
 """Fills the configuration from arguments, the environment and a file, in that order of priority."""
 
 import difflib
+import json
 import logging
 import os
 from collections.abc import Callable, Iterable, Mapping, Sequence
@@ -13,6 +14,7 @@ from pydantic_settings import BaseSettings, PydanticBaseSettingsSource
 
 from kvmesh.cluster.config.file import read_settings
 from kvmesh.cluster.config.serve import ServeConfig, json_object
+from kvmesh.cluster.config.speculative import IDLE_KEYS
 from kvmesh.cluster.config.vllm_flags import VLLM_FLAGS, translate
 from kvmesh.cluster.errors import StartupError
 
@@ -22,6 +24,7 @@ log = logging.getLogger(__name__)
 _VARIABLES = {"KVMESH_API_KEY": "api_key", "KVMESH_ADMIN_KEY": "admin_key"}
 _VLLM_KEY = "VLLM_API_KEY"
 KEY_VARIABLES = (*_VARIABLES, _VLLM_KEY)
+_IN_PARTS = ("hf_overrides", "speculative_config")  # some of vLLM's flags are keys of these
 
 
 def flag_name(setting: str) -> str:
@@ -37,10 +40,15 @@ class _Source(PydanticBaseSettingsSource):
         self.labels: dict[str, str] = {}
 
     def add(self, name: str, value: Any, label: str) -> None:
-        if name == "hf_overrides" and name in self.values:  # some of vLLM's flags are parts of it
-            value = _named(label, json_object, self.values[name]) | _named(
-                label, json_object, value
-            )
+        if name in _IN_PARTS and name in self.values:
+            old, new = (_named(label, json_object, each) for each in (self.values[name], value))
+            value = old | new
+            if name == "speculative_config":
+                if clash := [key for key in old if old[key] != value[key]]:
+                    raise StartupError(
+                        f"{self.labels[name]} and {label} both set {clash[0]}; leave one out"
+                    )
+                label = f"{self.labels[name]} with {label}"
         elif name in self.values and self.values[name] != value:
             raise StartupError(f"{self.labels[name]} and {label} both set {name}; leave one out")
         self.values[name], self.labels[name] = value, label
@@ -84,10 +92,16 @@ def with_absolute_paths(config: ServeConfig) -> ServeConfig:
     # The others may also be a hub name or a template's text.
     for name in (*folders, "model", "tokenizer", "chat_template"):
         if value := getattr(config, name):
-            path = os.path.abspath(os.path.expanduser(value))
-            if name in folders or os.path.exists(path):
-                changes[name] = path
+            changes[name] = _absolute(value, name in folders)
+    if (speculative := config.speculative_config) and speculative.model:
+        draft = {"model": _absolute(speculative.model)}
+        changes["speculative_config"] = speculative.model_copy(update=draft)
     return config.model_copy(update=changes)
+
+
+def _absolute(value: str, always_a_path: bool = False) -> str:
+    path = os.path.abspath(os.path.expanduser(value))
+    return path if always_a_path or os.path.exists(path) else value
 
 
 def _merged(sources: Sequence[_Source]) -> ServeConfig:
@@ -136,8 +150,18 @@ def _source(
             meant = _named(label, translate, name, value)
             if not meant:
                 notes.append(f"{label} changes nothing: {VLLM_FLAGS[name].fact}")
+        elif name == "speculative_config" and isinstance(value, str | Mapping):
+            keys = _named(label, json_object, value) if isinstance(value, str) else value
+            notes += (
+                f"{label}: {key} changes nothing: {IDLE_KEYS[key]}"
+                for key in keys
+                if key in IDLE_KEYS
+            )
         for setting, meaning in meant.items():
             source.add(setting, meaning, label)
+    if isinstance(speculative := source.values.get("speculative_config"), dict):
+        # As text, so that it replaces a later source's object whole.
+        source.values["speculative_config"] = json.dumps(speculative, default=str)
     return source
 
 
@@ -160,4 +184,6 @@ def _problems(error: ValidationError, labels: Mapping[str, str]) -> Iterable[str
                 message = message.removeprefix("Input ").partition(", unable to")[0]
                 if name not in _VARIABLES.values():  # those are the keys, which are never shown
                     message += f", not {problem['input']!r}"
+            if name == "speculative_config":
+                message = " ".join([*map(str, problem["loc"][1:]), message])
             yield f"{labels[name]}: {message}"

@@ -11,6 +11,7 @@ from typing import Any, Literal
 from pydantic import TypeAdapter, ValidationError
 
 from kvmesh.cluster.config.serve import json_object
+from kvmesh.cluster.config.speculative import ADAPTS, MATCHES, SAME_RANKS
 
 Takes = Literal["nothing", "one", "many"]
 
@@ -86,12 +87,19 @@ def _structured_outputs(value: Any) -> dict[str, Any] | None:
     return options if options.keys() <= {"reasoning_parser"} else None
 
 
+def _speculative(key: str) -> VllmFlag:
+    return VllmFlag(
+        "one",
+        f"it leaves the {key} of --speculative-config unset",
+        lambda value: {} if str(value).lower() == "none" else {"speculative_config": {key: value}},
+    )
+
+
 def _everything(value: Any) -> bool:
     return "".join(str(value).split()).strip("[]\"'") == "*"
 
 
 _LORA = "LoRA adapters are not served; merge the adapter into its base model"
-_SPECULATION = "there is no speculative decoding"
 _TLS = "kvmesh speaks plain HTTP; put a proxy with TLS in front of it"
 _TEXT = "only text is served"
 _GENERATES = "only generation is served"
@@ -136,12 +144,17 @@ VLLM_FLAGS: dict[str, VllmFlag] = {
     "enable_lora": _off(_LORA),
     "lora_modules": _only(_LORA, takes="many"),
     **_each(_only(_LORA), "max_loras max_lora_rank max_cpu_loras lora_dtype"),
-    **_each(_only(_SPECULATION), "speculative_config speculative_model num_speculative_tokens"),
     "language_model_only": _any(_TEXT, "nothing"),
     "limit_mm_per_prompt": _when(_TEXT, lambda value: not any(json_object(value).values())),
     **_each(_only(_TEXT), "mm_processor_kwargs allowed_local_media_path"),
     **_each(_any(_TEXT), "mm_encoder_tp_mode mm_processor_cache_gb mm_processor_cache_type"),
     "enable_prompt_embeds": _off(_TEXT),
+    # Speculation, from before vLLM had --speculative-config.
+    "speculative_model": _speculative("model"),
+    "num_speculative_tokens": _speculative("num_speculative_tokens"),
+    **_each(_any(MATCHES), "ngram_prompt_lookup_max ngram_prompt_lookup_min"),
+    "speculative_disable_by_batch_size": _any(ADAPTS),
+    **_each(_any(SAME_RANKS), "speculative_draft_tensor_parallel_size speculative_max_model_len"),
     # Replies.
     "enable_auto_tool_choice": _any("a model may always choose to call a tool", "nothing"),
     "enable_reasoning": _any("thinking is always told apart from the answer", "nothing"),

@@ -44,7 +44,8 @@ _METAVARS = {
         "NAME": "revision tokenizer tool_call_parser reasoning_parser generation_config",
         "NAME...": "served_model_name",
         "ORIGIN...": "allowed_origins",
-        "JSON": "hf_overrides default_chat_template_kwargs override_generation_config",
+        "JSON": "hf_overrides default_chat_template_kwargs override_generation_config "
+        "speculative_config",
         "FILE": "chat_template",
         "DIR": "download_dir disk_cache",
         "SIZE": "host_cache disk_cache_size response_store_size",
@@ -56,7 +57,12 @@ _METAVARS = {
 }
 _FIELDS = ServeConfig.model_fields
 _OBJECTS = {name for name, field in _FIELDS.items() if get_origin(field.annotation) is dict}
-_OBJECTS |= {"rope_scaling", "limit_mm_per_prompt", "structured_outputs_config"}
+_OBJECTS |= {
+    "speculative_config",
+    "rope_scaling",
+    "limit_mm_per_prompt",
+    "structured_outputs_config",
+}
 _TAKES: dict[str, Takes] = {
     **{name: "nothing" if field.annotation is bool else "one" for name, field in _FIELDS.items()},
     **{name: flag.takes for name, flag in VLLM_FLAGS.items()},

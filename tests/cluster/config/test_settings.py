@@ -186,3 +186,6 @@ def test_paths_become_absolute_and_names_stay(tmp_path, monkeypatch):
     assert (config.model, config.disk_cache) == (str(tmp_path / "mine"), str(tmp_path / "kv"))
     assert (config.model_name, config.chat_template) == ("mine", "{{x}}")
     assert with_absolute_paths(ServeConfig(model="org/name")).model == "org/name"
+    for draft, found in ("mine", str(tmp_path / "mine")), ("org/name", "org/name"):
+        config = with_absolute_paths(ServeConfig(speculative_config={"model": draft}))
+        assert load_config(config.model_dump(exclude_unset=True)).speculative_config.model == found

@@ -116,7 +116,6 @@ def test_one_that_asks_for_what_is_done_anyway_gets_a_note(line, flag):
         ("--kv-cache-dtype fp8_e5m2", "--kv-cache-dtype: "),
         ("--enable-lora", "--enable-lora: is not supported: LoRA"),
         ("--lora-modules a=x b=y", "--lora-modules: is not supported"),
-        ("--speculative-config.method ngram", "--speculative-config: is not supported"),
         ("--ssl-keyfile key.pem", "--ssl-keyfile: is not supported: .*TLS"),
         ("-pp 2", "--pipeline-parallel-size: is not supported"),
         ("-ep", "--enable-expert-parallel: is not supported"),
@@ -140,6 +139,58 @@ def test_one_that_cannot_be_had_is_refused_by_name(line, words):
     with pytest.raises(StartupError, match=words) as refusal:
         serve(f"a/b {line}")
     assert "sesame" not in str(refusal.value)
+
+
+@pytest.mark.parametrize(
+    ("line", "expected"),
+    [
+        ("""--speculative-config '{"method": "suffix"}'""", {"method": "suffix"}),
+        ("-sc.num_speculative_tokens 0", {"num_speculative_tokens": 0}),
+        ("""-sc '{"model": "a/c"}' -sc.revision v1""", {"model": "a/c", "revision": "v1"}),
+        ("--speculative-config.method qwen3_next_mtp", {"method": "mtp"}),
+        ("""-sc '{"model": "ngram", "revision": null}'""", {"method": "ngram"}),
+        ("-sc.method ngram_gpu --speculative-model ngram", {"method": "ngram"}),
+        (
+            "--speculative-model [ngram] --num-speculative-tokens 5",
+            {"method": "ngram", "num_speculative_tokens": 5},
+        ),
+    ],
+)
+def test_speculation_is_asked_for_as_in_vllm(line, expected):
+    assert serve(line) == ({"speculative_config": expected}, [])
+
+
+@pytest.mark.parametrize(
+    ("line", "words"),
+    [
+        ("-sc.method eagle3 -sc.model a/c", "method 'eagle3' is not supported; use one of ngram"),
+        ("-sc.num_spec_tokens 3", "unknown key .*; did you mean num_speculative_tokens"),
+        ("-sc.num_speculative_tokens true", "num_speculative_tokens should be a number"),
+        ("-sc.num_speculative_tokens 64", "num_speculative_tokens should be less .* 63, not 64"),
+        ("-sc.method suffix -sc.model a/c", "method suffix uses no model"),
+        ("-sc.method draft_model", "method draft_model needs a model"),
+        ("-sc.revision v1", "revision is that of the draft model"),
+        ("-sc.speculative_token_tree '[(0,)]'", "speculative_token_tree is not supported"),
+        ("-sc.suffix_decoding_max_cached_requests 0", ".* cannot be 0; method ngram keeps no"),
+        ("-sc {method:ngram}", "is not valid JSON"),
+        ("-sc 3", "should be a JSON object"),
+    ],
+)
+def test_speculation_that_cannot_be_had_is_refused(line, words):
+    with pytest.raises(StartupError, match=f"^--speculative-config: {words}"):
+        serve(line)
+
+
+def test_speculation_from_a_file_has_notes_and_gives_way_to_the_flag(tmp_path):
+    file = tmp_path / "vllm.yaml"
+    file.write_text("speculative-config:\n  method: ngram\n  prompt_lookup_max: 4\n")
+    settings, (note,) = serve(f"--config {file}")
+    assert settings == {"speculative_config": {"method": "ngram"}}
+    assert "speculative_config: prompt_lookup_max changes nothing: " in note
+    for flag in ("-sc.model", "--speculative-model"):
+        assert serve(f"--config {file} {flag} a/c")[0] == {"speculative_config": {"model": "a/c"}}
+    with pytest.raises(StartupError, match="and --speculative-model both set model"):
+        serve("-sc.model a/c --speculative-model a/d")
 
 
 def test_a_word_that_may_be_a_name_or_the_model_is_not_guessed_at(tmp_path):
