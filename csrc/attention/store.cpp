@@ -102,6 +102,7 @@ void store_tokens(Context& context, Rows queries, Rows fresh, const AttentionLay
         prepare_heads(op, queries[token], op.heads, op.q_norm, position);
         heat(op.temperature, queries[token], queries.cols, position);
         prepare_heads(op, fresh[token], cache.heads, op.k_norm, position);
+        const bool last = !(to_come || batch.continues(sequence + 1)) || offset + 1 == cache.block;
         char* rounded = context.local[thread].data();
         for (Index head = 0; head < cache.heads; ++head) {
             const std::span<const float> key(fresh[token] + head * dim, dim);
@@ -112,7 +113,7 @@ void store_tokens(Context& context, Rows queries, Rows fresh, const AttentionLay
                            block + offset * row_bytes, scales);
             } else {
                 round_head(op, head, key, {key.data() + cache.heads * dim, dim}, rounded, scales);
-                write(cache, rounded, block, offset, !to_come || offset + 1 == cache.block);
+                write(cache, rounded, block, offset, last);
             }
         }
     });

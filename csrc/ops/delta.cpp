@@ -54,7 +54,21 @@ StripRow advance(StripRow* __restrict state, Index key_dim, const float* q, cons
     return out;
 }
 
-// One key head of one sequence. Its channels are its query, its key, then its G values.
+// The slots of a sequence's state before its first token and after its last.
+struct Move {
+    Index from, to;
+    bool fresh;  // it starts from zeros
+
+    Move(const Batch& batch, Index sequence) {
+        const int32_t* ring = batch.slots(batch.rows[sequence]);
+        const size_t first = batch.positions[batch.query_starts[sequence]];
+        fresh = first == 0;
+        to = ring[(first + batch.tokens(sequence) - 1) % batch.table_width];
+        from = fresh ? to : ring[(first - 1) % batch.table_width];
+    }
+};
+
+// One key head. Its channels are its query, its key, then its G values.
 class HeadTask {
 public:
     static Index scratch_bytes(const DeltaLayer& op) {
@@ -63,44 +77,47 @@ public:
         return (rows * padded_channels(op) + strips) * sizeof(float);
     }
 
-    HeadTask(const Isa& isa, const DeltaLayer& op, Index head, Index slot, char* scratch)
+    HeadTask(const Isa& isa, const DeltaLayer& op, Index head, char* scratch)
         : isa_(isa),
           op_(op),
           head_(head),
           group_(op.value_heads / op.key_heads),
           channels_(2 * op.key_dim + group_ * op.value_dim),
-          past_(op.taps.cols - 1),
-          history_(op.history[op.places[head * op.slots + slot]]),
-          states_(op.states[op.places[head * op.slots + slot]]) {
+          past_(op.taps.cols - 1) {
         const Index width = padded_channels(op);
         taps_ = {reinterpret_cast<float*>(scratch), past_ + 1, width, width};
         line_ = {taps_[taps_.rows], past_ + kChunk, width, width};
         mixed_ = {line_[line_.rows], kChunk, width, width};
         strips_ = reinterpret_cast<StripRow*>(mixed_[kChunk]);
-    }
-
-    void run(Rows qkv, Rows a, Rows b, bool fresh, Rows out) {
-        if (fresh) {
-            std::fill_n(history_, op_.history.cols, 0.0f);
-            std::fill_n(states_, op_.states.cols, 0.0f);
-        }
         each_run([&](Index source, Index first, Index count) {
             for (Index lag = 0; lag <= past_; ++lag) {
                 for (Index i = 0; i < count; ++i) taps_[lag][first + i] = op_.taps[source + i][lag];
             }
         });
+    }
+
+    void run(Rows qkv, Rows a, Rows b, Move move, Rows out) {
+        const int64_t* places = op_.places + head_ * op_.slots;
+        const Index from = places[move.from], to = places[move.to];
+        if (move.fresh) {
+            std::fill_n(op_.history[from], op_.history.cols, 0.0f);
+            std::fill_n(op_.states[from], op_.states.cols, 0.0f);
+        }
+        const float* before = op_.history[from];
         for (Index lag = 0; lag < past_; ++lag) {
-            for (Index i = 0; i < channels_; ++i) line_[lag][i] = history_[i * past_ + lag];
+            for (Index i = 0; i < channels_; ++i) line_[lag][i] = before[i * past_ + lag];
         }
         for (Index first = 0; first < qkv.rows; first += kChunk) {
             const Index count = std::min(kChunk, qkv.rows - first);
             convolve(qkv.slice(first, count));
             for (Index g = 0; g < group_; ++g) {
-                recur(g, a.slice(first, count), b.slice(first, count), out.slice(first, count));
+                recur(g, op_.states[first ? to : from], op_.states[to], a.slice(first, count),
+                      b.slice(first, count), out.slice(first, count));
             }
         }
+        float* after = op_.history[to];
         for (Index lag = 0; lag < past_; ++lag) {
-            for (Index i = 0; i < channels_; ++i) history_[i * past_ + lag] = line_[lag][i];
+            for (Index i = 0; i < channels_; ++i) after[i * past_ + lag] = line_[lag][i];
         }
     }
 
@@ -139,7 +156,7 @@ private:
         std::memmove(line_.data, line_[qkv.rows], past_ * line_.stride * sizeof(float));
     }
 
-    void recur(Index g, Rows a, Rows b, Rows out) {
+    void recur(Index g, const float* before, float* after, Rows a, Rows b, Rows out) {
         const Index head = head_ * group_ + g, key_dim = op_.key_dim, value_dim = op_.value_dim;
         float decays[kChunk], betas[kChunk];
         for (Index token = 0; token < a.rows; ++token) {
@@ -148,7 +165,7 @@ private:
             decays[token] = std::exp(-std::exp(op_.a_log[head]) * softplus);
             betas[token] = 1 / (1 + std::exp(-b[token][head]));
         }
-        const Rows state{states_ + g * key_dim * value_dim, key_dim, value_dim, value_dim};
+        before += g * key_dim * value_dim, after += g * key_dim * value_dim;
         const auto each_strip = [&](auto visit) {
             for (Index first = 0; first < value_dim; first += kStrip) {
                 visit(strips_ + first / kStrip * (key_dim + 1), first,
@@ -159,7 +176,7 @@ private:
         for (Index i = 0; i < key_dim; ++i) {
             each_strip([&](StripRow* strip, Index first, Index count) {
                 if (count < kStrip) strip[i] = {};
-                copy_strip_row(strip + i, state[i] + first, count);
+                copy_strip_row(strip + i, before + i * value_dim + first, count);
             });
         }
         each_strip([&](StripRow* strip, Index first, Index count) {
@@ -174,7 +191,7 @@ private:
         });
         for (Index i = 0; i < key_dim; ++i) {
             each_strip([&](StripRow* strip, Index first, Index count) {
-                copy_strip_row(state[i] + first, strip + i, count);
+                copy_strip_row(after + i * value_dim + first, strip + i, count);
             });
         }
     }
@@ -182,7 +199,6 @@ private:
     const Isa& isa_;
     const DeltaLayer& op_;
     const Index head_, group_, channels_, past_;
-    float *const history_, *const states_;
     Rows taps_;         // [width, channels]
     Rows line_;         // the convolution's inputs: `past_` earlier ones, then the chunk's
     Rows mixed_;        // its outputs
@@ -193,20 +209,25 @@ private:
 
 void gated_delta(Context& context, Rows qkv, Rows a, Rows b, const DeltaLayer& op,
                  const Batch& batch, Rows out) {
+    std::vector<Index> runs;  // the first sequence of each
     for (Index sequence = 0; sequence < batch.sequences; ++sequence) {
-        const size_t row = batch.rows[sequence];
-        if (row >= size_t(batch.table_rows) || size_t(batch.slots(row)[0]) >= size_t(op.slots)) {
-            throw std::out_of_range("a sequence's state lies outside its table or store");
+        bool inside = size_t(batch.rows[sequence]) < size_t(batch.table_rows) && batch.table_width;
+        if (inside) {
+            const Move move(batch, sequence);
+            inside = std::max<size_t>(move.from, move.to) < size_t(op.slots);
         }
+        if (!inside) throw std::out_of_range("a sequence's state lies outside its table or store");
+        if (!batch.continues(sequence)) runs.push_back(sequence);
     }
     context.reserve_local(HeadTask::scratch_bytes(op));
-    context.pool.run(op.key_heads * batch.sequences, [&](Index task, int thread) {
-        const Index head = task / batch.sequences, sequence = task % batch.sequences;
-        const Index first = batch.query_starts[sequence], count = batch.tokens(sequence);
-        const Index slot = batch.slots(batch.rows[sequence])[0];
-        HeadTask(context.isa, op, head, slot, context.local[thread].data())
-            .run(qkv.slice(first, count), a.slice(first, count), b.slice(first, count),
-                 batch.positions[first] == 0, out.slice(first, count));
+    context.pool.run(op.key_heads * runs.size(), [&](Index task, int thread) {
+        HeadTask head(context.isa, op, task / runs.size(), context.local[thread].data());
+        Index sequence = runs[task % runs.size()];
+        do {
+            const Index first = batch.query_starts[sequence], count = batch.tokens(sequence);
+            head.run(qkv.slice(first, count), a.slice(first, count), b.slice(first, count),
+                     Move(batch, sequence), out.slice(first, count));
+        } while (batch.continues(++sequence));
     });
 }
 

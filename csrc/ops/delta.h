@@ -1,4 +1,4 @@
-// The gated delta rule with its convolution. One task takes one key head of one sequence.
+// The gated delta rule with its convolution. One task takes one key head of one sequence or run.
 #pragma once
 
 #include "runtime/context.h"

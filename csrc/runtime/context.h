@@ -51,6 +51,13 @@ struct Batch {
     Index tokens(Index sequence) const {
         return query_starts[sequence + 1] - query_starts[sequence];
     }
+
+    // Whether it is the next token of the sequence before it, in a run.
+    bool continues(Index sequence) const {
+        return sequence > 0 && sequence < sequences && rows[sequence] == rows[sequence - 1] &&
+               context_lens[sequence] == context_lens[sequence - 1] + 1 && tokens(sequence) == 1 &&
+               tokens(sequence - 1) == 1;
+    }
 };
 
 }  // namespace kvmesh

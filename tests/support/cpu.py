@@ -74,3 +74,8 @@ def batch_of(table, spans):
         decodes=counts.count(1),
         max_query_len=max(counts),
     )
+
+
+def run_of(row, first, count):
+    """The spans of a token and its drafts."""
+    return [(row, first + i, 1) for i in range(count)]

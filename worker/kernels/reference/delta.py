@@ -4,7 +4,7 @@ For one token, with a state S of [key_dim, value_dim]:
     S <- decay * S;  u = beta * (v - k S);  S <- S + outer(k, u);  out = q S
 """
 
-from itertools import pairwise
+from collections import defaultdict
 
 import torch
 import torch.nn.functional as F
@@ -21,26 +21,41 @@ def gated_delta(
     inputs = _by_key_head(qkv.float(), op)
     log_decay = -op.a_log.exp() * F.softplus(a.float() + op.dt_bias)
     beta = b.float().sigmoid()
-    places = store.places[op.layer][:, batch.tables[op.lane][batch.rows, 0].long()].T.contiguous()
-    fresh = batch.positions[batch.query_starts[:-1]] == 0
+    table, starts = batch.tables[op.lane], batch.query_starts.long()
+    firsts, lasts = batch.positions[starts[:-1]], batch.positions[starts[1:] - 1]
 
-    # Sequences of one length run together: all the single tokens, then each longer one alone.
-    starts = batch.query_starts.tolist()
+    def places(sequences: list[int], positions: Tensor) -> Tensor:
+        slots = table[batch.rows[sequences], positions % table.shape[1]]
+        return store.places[op.layer][:, slots.long()].T.contiguous()
+
     out = qkv.new_empty(len(qkv), op.value_heads * op.value_dim)
-    for first, last in pairwise(sorted({0, *range(batch.decodes, len(starts))})):
-        tokens, run = slice(starts[first], starts[last]), slice(first, last)
-        x, decays, betas = (
-            part[tokens].unflatten(0, (last - first, -1)) for part in (inputs, log_decay, beta)
-        )
-        past, state = store.conv[places[run]], store.state[places[run]]
-        past.masked_fill_(fresh[run, None, None, None], 0)
-        state.masked_fill_(fresh[run, None, None, None, None], 0)
-        x, past = _convolve(x, past, op)
-        result, state = _recur(x, decays, betas, state, op)
-        store.conv[places[run]] = past.to(store.conv.dtype)
-        store.state[places[run]] = state
-        out[tokens] = result
+    for wave in _waves(batch):
+        first, last = firsts[wave], lasts[wave]
+        fresh = first == 0
+        length = int(last[0] - first[0]) + 1
+        tokens = starts[wave, None] + torch.arange(length, device=starts.device)
+        sources, targets = places(wave, torch.where(fresh, last, first - 1)), places(wave, last)
+        past, state = store.conv[sources], store.state[sources]
+        past.masked_fill_(fresh[:, None, None, None], 0)
+        state.masked_fill_(fresh[:, None, None, None, None], 0)
+        x, past = _convolve(inputs[tokens], past, op)
+        result, state = _recur(x, log_decay[tokens], beta[tokens], state, op)
+        store.conv[targets] = past.to(store.conv.dtype)
+        store.state[targets] = state
+        out[tokens.flatten()] = result.to(out.dtype)
     return out
+
+
+def _waves(batch: Batch) -> list[list[int]]:
+    """Sequences that go together: each run's first token, its second…, and each chunk alone."""
+    rows, lengths = batch.rows.tolist(), batch.context_lens.tolist()
+    waves: defaultdict[int, list[int]] = defaultdict(list)
+    depth = 0
+    for i in range(batch.decodes):
+        continues = i > 0 and (rows[i], lengths[i]) == (rows[i - 1], lengths[i - 1] + 1)
+        depth = depth + 1 if continues else 0
+        waves[depth].append(i)
+    return [*waves.values(), *([i] for i in range(batch.decodes, len(rows)))]
 
 
 def _by_key_head(channels: Tensor, op: DeltaOp) -> Tensor:

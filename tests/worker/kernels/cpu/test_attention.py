@@ -18,6 +18,7 @@ from tests.support.cpu import (
     batch_of,
     every_path,
     randn,
+    run_of,
     strided,
 )
 
@@ -205,6 +206,27 @@ def test_an_option_in_whole_split_and_shared_pieces(isa, kv_type, option):
     assert pair.kernels[0].attention_work().keys_read == 288 + (12 + 1 + 1)
     pair.step([(0, 300, 5)])  # a piece with few queries is split, and a chunk ends within it
     pair.step([(0, 305, 1), (1, 289, 1), (2, 289, 80)])
+
+
+RUN_OPS = {
+    "plain": AttentionOp(0, 1, 24, 8, 64, 0.125, quarter_turns(8)),
+    "latent": LatentOp(0, 1, 4, 64, 0.1, quarter_turns(16)),
+    "short-window": AttentionOp(0, 1, 2, 2, 32, 0.2, quarter_turns(8), 5),
+} | {
+    name: replace(AttentionOp(0, 1, 6, 2, 16, 0.25, quarter_turns(8)), **options)
+    for name, options in OPTIONS.items()
+}
+
+
+@pytest.mark.parametrize("isa", ISAS)
+@pytest.mark.parametrize("kv_type", [None, *KV_TYPES])
+@pytest.mark.parametrize("case", RUN_OPS)
+def test_runs_beside_a_chunk_and_after_rejected_drafts(isa, kv_type, case):
+    pair = Pair(isa, torch.float32, RUN_OPS[case], 16, kv_type=KV_TYPES.get(kv_type))
+    pair.step([(0, 0, 298), *run_of(1, 0, 3)])
+    pair.table[2, :18] = pair.table[0, :18]
+    pair.step([*run_of(0, 298, 9), *run_of(2, 288, 4), (1, 3, 20)])
+    pair.step([*run_of(0, 300, 33), *run_of(1, 23, 2), (2, 289, 1)])
 
 
 @pytest.mark.parametrize("isa", ISAS)
