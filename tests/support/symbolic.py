@@ -19,8 +19,9 @@ from kvmesh.worker.cache.blocks import BlockCache
 from kvmesh.worker.cache.sizing import PoolSize
 from kvmesh.worker.cache.work import Demote, Remap, Report
 from kvmesh.worker.sampling.interface import LogitsReturnPolicy, Sampled
+from kvmesh.worker.scheduler.limits import Limits
 from kvmesh.worker.scheduler.plan import IN_FLIGHT, StepResult
-from kvmesh.worker.scheduler.scheduler import Limits, Scheduler
+from kvmesh.worker.scheduler.scheduler import Scheduler
 from tests.support.groups import Result
 
 BLOCK = 16

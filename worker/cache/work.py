@@ -11,6 +11,7 @@ from kvmesh.cluster.cache.key import CacheKey
 
 class RecurrentStateHandle(Struct, array_like=True, gc=False):
     slots: list[tuple[int, int]]  # lane, slot
+    spares: dict[int, list[int]] = {}  # by lane: the slot for the state after each draft
 
 
 class TableWrite(Struct, array_like=True, gc=False):

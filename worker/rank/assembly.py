@@ -26,8 +26,8 @@ from kvmesh.worker.quant.formats import method_of
 from kvmesh.worker.quant.on_load import rounding_name
 from kvmesh.worker.rank import budget, memory
 from kvmesh.worker.sampling.batch import sampling_bytes
+from kvmesh.worker.scheduler.limits import Limits
 from kvmesh.worker.scheduler.plan import DecodeInput, KVCacheHandle, StepMetadata
-from kvmesh.worker.scheduler.scheduler import Limits
 from kvmesh.worker.transfer.tiers.device import DeviceStores, slot_cells
 from kvmesh.worker.transfer.tiers.host import host_pages
 from kvmesh.worker.transfer.tiers.shard import CacheShard
@@ -122,7 +122,7 @@ class _Assembler:
         if longest < (config.max_model_len or 0):
             self._progress(f"the KV pool holds {longest} tokens, so no sequence can be longer")
         limits = Limits(longest, self._max_seqs, self._step_tokens, depth)
-        stores, builder = self._stores(pool), self._builder(limits.max_model_len)
+        stores, builder = self._stores(pool), self._builder(limits)
 
         def eager(batch: Batch) -> torch.Tensor:
             return model.forward(batch, stores.lanes)
@@ -149,7 +149,8 @@ class _Assembler:
 
     def _largest_step(self, costs: tuple[int, ...]) -> None:
         """A full step and a full batch of logits, on scratch blocks, to see what they take."""
-        stores, builder = self._stores(PoolSize(costs)), self._builder(self._context)
+        limits = Limits(self._context, self._max_seqs, self._step_tokens)
+        stores, builder = self._stores(PoolSize(costs)), self._builder(limits)
         inputs = []
         for first in range(0, self._step_tokens, self._context):
             length = min(self._context, self._step_tokens - first)
@@ -167,9 +168,9 @@ class _Assembler:
         broadcast = self._base.broadcast if self._base else None
         return DeviceStores(identity, self._model, self._kernels, self._layout, size, broadcast)
 
-    def _builder(self, context: int) -> BatchBuilder:
-        blocks = -(-context // self._layout.block_size)
-        return BatchBuilder(self._model.lanes, self._max_seqs, blocks, self._kernels.device)
+    def _builder(self, limits: Limits) -> BatchBuilder:
+        blocks = -(-limits.max_model_len // self._layout.block_size)
+        return BatchBuilder(self._model.lanes, limits, blocks, self._kernels.device)
 
     def _gather(self, numbers: list[int]) -> list[list[int]]:
         if self._base is None:

@@ -11,6 +11,8 @@ from kvmesh.worker.sampling.interface import LogitsReturnPolicy, Sampled
 
 # In `input_ids`: the token that the sequence's previous step samples. Only the device has it yet.
 IN_FLIGHT = -1
+# And a draft that the ranks make as the step begins, with a draft model or head.
+DRAFTED = -2
 
 
 class KVCacheHandle(Struct, array_like=True, gc=False):

@@ -27,6 +27,7 @@ from kvmesh.worker.cache.work import milestone
 from kvmesh.worker.sampling.interface import Sampler
 from kvmesh.worker.scheduler.admission import Admission, Verdict
 from kvmesh.worker.scheduler.inputs import decode_input, draft_input, prefill_input
+from kvmesh.worker.scheduler.limits import Limits
 from kvmesh.worker.scheduler.outputs import extend, first_delta
 from kvmesh.worker.scheduler.plan import DecodeInput, NewRequest, NewSequence, StepPlan, StepResult
 from kvmesh.worker.scheduler.sequence import BatchSeq
@@ -38,14 +39,6 @@ _by_turn = attrgetter("turn")
 
 # Guesses at most that many tokens after a sequence's committed ones.
 Proposer = Callable[[BatchSeq, int], Sequence[int]]
-
-
-@dataclass(frozen=True)
-class Limits:
-    max_model_len: int
-    max_seqs: int
-    step_tokens: int
-    depth: int = 1  # steps in flight
 
 
 @dataclass

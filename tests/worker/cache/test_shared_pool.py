@@ -2,7 +2,7 @@
 
 from msgspec.structs import replace
 
-from kvmesh.worker.scheduler.scheduler import Limits
+from kvmesh.worker.scheduler.limits import Limits
 from tests.support.groups import request
 from tests.support.symbolic import BLOCK as B
 from tests.support.symbolic import SymbolicGroup, expected_output, text

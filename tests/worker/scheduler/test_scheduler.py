@@ -6,7 +6,7 @@ from msgspec.structs import replace
 from kvmesh.cluster.cache.hashing import PrefixHashes, root_hash
 from kvmesh.cluster.cache.key import NO_KEY, CacheKey
 from kvmesh.cluster.protocol.request import Finish
-from kvmesh.worker.scheduler.scheduler import Limits
+from kvmesh.worker.scheduler.limits import Limits
 from tests.support.groups import request
 from tests.support.symbolic import BLOCK, MODELS, SymbolicGroup, expected_output, text
 
