@@ -24,6 +24,7 @@ from typing import Any
 from unittest import mock
 
 from benchmarks.gpu.plan import Shape
+from benchmarks.plain import NO_DRAFTS
 from kvmesh.cluster.config.serve import ServeConfig
 from kvmesh.cluster.protocol.messages import GroupInfo, Submit
 from kvmesh.worker.executor.executor import Executor, Ticket
@@ -119,7 +120,11 @@ def measure(
 ) -> tuple[float, float]:
     """While all the users decode: the device's idle share, and the host's seconds for a step."""
     config = ServeConfig(
-        model=str(model), load_format="dummy", dtype="bfloat16", max_num_batched_tokens=2**14
+        model=str(model),
+        load_format="dummy",
+        dtype="bfloat16",
+        max_num_batched_tokens=2**14,
+        speculative_config=NO_DRAFTS,
     )
     device = StandInDevice()
     with ExitStack() as stack:

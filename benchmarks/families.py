@@ -22,6 +22,7 @@ import transformers
 from torch import Tensor
 from transformers import AutoConfig, AutoModelForCausalLM
 
+from benchmarks.plain import NO_DRAFTS
 from kvmesh.cluster.config.serve import ServeConfig
 from tests.support.groups import request, running_group
 
@@ -88,7 +89,13 @@ def save_random_model(family: str, folder: Path) -> None:
 
 
 def kvmesh_rate(folder: Path, prompts: Tensor, threads: int) -> tuple[float, str]:
-    config = ServeConfig(model=str(folder), device="cpu", dtype="bfloat16", max_model_len=1024)
+    config = ServeConfig(
+        model=str(folder),
+        device="cpu",
+        dtype="bfloat16",
+        max_model_len=1024,
+        speculative_config=NO_DRAFTS,
+    )
     with running_group(config, processes=True, threads=threads) as group, group.client() as client:
 
         def seconds() -> float:

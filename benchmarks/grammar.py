@@ -19,6 +19,7 @@ from typing import Any
 
 import httpx
 
+from benchmarks.plain import NO_DRAFTS
 from kvmesh.local.child import child_server, free_port
 
 STRING, INTEGER = {"type": "string"}, {"type": "integer"}
@@ -116,7 +117,9 @@ def main() -> None:
     if options.url:
         asyncio.run(compare(options.url, options))
         return
-    with child_server(["--port", str(free_port())], os.environ, start_timeout=600) as server:
+    with child_server(
+        ["--port", str(free_port()), "-sc", NO_DRAFTS], os.environ, start_timeout=600
+    ) as server:
         asyncio.run(compare(server.url, options))
 
 

@@ -17,6 +17,7 @@ from statistics import fmean, median
 from tokenizers import Tokenizer
 
 from benchmarks.cpu import machine
+from benchmarks.plain import NO_DRAFTS
 from benchmarks.spread import spread
 from kvmesh.cluster.config.serve import ServeConfig
 from kvmesh.cluster.model_files.checkpoint import fetch_metadata
@@ -71,6 +72,7 @@ def main() -> None:
     options = parser.parse_args()
     print(f"{options.model} in bfloat16 on {machine.describe()}", flush=True)
     usual = {"model": options.model, "dtype": "bfloat16", "kv_cache_tokens": 2 * USERS * CONTEXT}
+    usual["speculative_config"] = NO_DRAFTS
     missed = []
     with ExitStack() as stack:
         groups = {

@@ -26,6 +26,7 @@ import httpx
 import psutil
 
 import kvmesh
+from benchmarks.plain import NO_DRAFTS
 from kvmesh.cluster.config.serve import ServeConfig
 from kvmesh.local.child import free_port
 from kvmesh.local.private_ray import prepare_environment, private_ray, short_temp_folder
@@ -109,7 +110,7 @@ async def measure(port: int, step: float, tokens: int) -> dict[str, float]:
 
 def time_start() -> dict[str, float]:
     started = time.perf_counter()
-    with kvmesh.local_cluster() as cluster:
+    with kvmesh.local_cluster(speculative_config=NO_DRAFTS) as cluster:
         body = {"prompt": "Hello", "max_tokens": 1}
         httpx.post(f"{cluster.url}/v1/completions", json=body, trust_env=False).raise_for_status()
         return {"to the first answer, s": time.perf_counter() - started}

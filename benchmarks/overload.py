@@ -17,6 +17,7 @@ from collections import Counter
 import aiohttp
 
 import kvmesh
+from benchmarks.plain import NO_DRAFTS
 from kvmesh.cluster.config.serve import DEFAULT_MODEL
 
 BATCH = 16
@@ -106,7 +107,7 @@ def main() -> None:
     parser.add_argument("--seconds", type=float, default=60, help="of each of the three loads")
     options = parser.parse_args()
     settings = {"max_num_seqs": BATCH, "max_waiting": 2 * BATCH, "log_level": "warning"}
-    with kvmesh.local_cluster(options.model, **settings) as cluster:
+    with kvmesh.local_cluster(options.model, speculative_config=NO_DRAFTS, **settings) as cluster:
         passed = asyncio.run(measure(cluster.url, options.seconds))
     print("passed" if passed else "FAILED")
     sys.exit(not passed)

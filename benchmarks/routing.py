@@ -10,6 +10,7 @@ import argparse
 import asyncio
 import math
 
+from benchmarks.plain import NO_DRAFTS
 from kvmesh.bench.client import Measurement, Target, drive, first_model
 from kvmesh.bench.summary import Summary
 from kvmesh.bench.workloads import Workload
@@ -30,7 +31,7 @@ BLOCK = ServeConfig().block_size
 def measure(
     policy: RoutingPolicyName, trace: Trace, model: str, concurrency: int
 ) -> list[Measurement]:
-    flags = f"--replicas {GROUPS} --kv-cache-tokens {POOL_TOKENS} --host-cache 0"
+    flags = f"--replicas {GROUPS} --kv-cache-tokens {POOL_TOKENS} --host-cache 0 -sc {NO_DRAFTS}"
     with running_server(model, *flags.split(), "--routing-policy", policy) as server:
         server.wait_for_groups(GROUPS)
         connection = ServerClient(server.url, None)

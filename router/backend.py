@@ -11,6 +11,7 @@ from kvmesh.cluster.protocol.request import Delta, GenerateRequest
 class ModelLimits:
     vocab_size: int  # of the logits, which a tokenizer's may differ from
     max_model_len: int  # prompt plus output
+    speculates: bool = False  # some group has a use for a request's prediction
 
 
 class Superseded(RequestError):

@@ -12,6 +12,7 @@ import psutil
 
 import kvmesh
 from benchmarks.cpu.loads import Prompts
+from benchmarks.plain import NO_DRAFTS
 
 
 class Server:
@@ -55,8 +56,12 @@ def _usage(stream: bytes, output: int) -> dict[str, Any]:
 
 @contextmanager
 def serving(model: str, ranks: int = 1, quantization: str = "auto") -> Iterator[Server]:
-    """A server with default settings, whose ranks divide the cores."""
+    """A server with default settings, whose ranks divide the cores, and which makes no drafts."""
     with kvmesh.local_cluster(
-        model, dtype="bfloat16", tensor_parallel_size=ranks, quantization=quantization
+        model,
+        dtype="bfloat16",
+        tensor_parallel_size=ranks,
+        quantization=quantization,
+        speculative_config=NO_DRAFTS,
     ) as cluster:
         yield Server(cluster)

@@ -107,10 +107,23 @@ def _describe(cluster: Any) -> RenderableType:
         summary.append(f"autoscaling from {least} to {most}")
     if cluster["awaiting_group"]:
         summary.append(f"{cluster['awaiting_group']} waiting for a group")
+    if speculation := _speculation(groups):
+        summary.append(speculation)
     model = Text(cluster["model"], "bold", no_wrap=True, overflow="ignore")
     heading = [model, Text(", ".join(summary))]
     refusals = [Text(group["refusal"], "yellow") for group in groups if group.get("refusal")]
     return Group(*heading, Text(), _table(groups), *refusals) if groups else Group(*heading)
+
+
+def _speculation(groups: list[Any]) -> str | None:
+    methods = {(group["engine"] or {}).get("speculation") for group in groups} - {None}
+    if not methods:
+        return None
+    text = f"{' and '.join(sorted(methods))} speculation"
+    if drafted := sum(group["counters"]["draft_tokens"] for group in groups):
+        accepted = sum(group["counters"]["accepted_draft_tokens"] for group in groups)
+        text += f" ({accepted / drafted:.0%} of {drafted:,} draft tokens accepted)"
+    return text
 
 
 def _table(groups: list[Any]) -> Table:

@@ -89,6 +89,7 @@ class Terminal:
             rows += [
                 ("Groups", f"{len(groups)} of {ranks} each, on {info.device} in {types}"),
                 ("Kernels", info.kernels),
+                ("Drafts", _drafts(config, info.speculation)),
                 (
                     "KV cache",
                     f"{info.pool_tokens:,} tokens a group ({size}); "
@@ -113,6 +114,13 @@ class Terminal:
         self._console.print(f"\n  {_curl_line(config)}\n")
         sys.stderr = self._stderr
         sys.stderr.write(self._held.getvalue())
+
+
+def _drafts(config: ServeConfig, method: str | None) -> str:
+    if method is None:
+        return "none; speculative decoding is off"
+    model = config.speculative_config and config.speculative_config.model
+    return f"by {method}" + (f", from {model}" if model else "")
 
 
 def _count(number: int, noun: str) -> str:

@@ -13,6 +13,7 @@ class EngineView(Struct):
     quantization: str | None
     kv_cache_dtype: str
     kernels: str
+    speculation: str | None  # its method
     block_size: int
     max_model_len: int
     max_num_seqs: int
@@ -82,6 +83,7 @@ def _group_view(fleet: Fleet, member: Member) -> GroupView:
             quantization=info.quantization,
             kv_cache_dtype=info.layout.format.kv_type or info.dtype,
             kernels=info.kernels,
+            speculation=info.speculation,
             block_size=info.layout.block_size,
             max_model_len=info.max_model_len,
             max_num_seqs=info.max_num_seqs,

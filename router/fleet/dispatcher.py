@@ -246,6 +246,7 @@ class Dispatcher:
             self._limits[version] = ModelLimits(
                 vocab_size=min(info.vocab_size for info in infos),
                 max_model_len=min(info.max_model_len for info in infos),
+                speculates=any(info.speculation for info in infos),
             )
         if ready:
             self._limits[None] = self._limits[self._registry.serving()]

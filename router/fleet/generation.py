@@ -140,6 +140,8 @@ class LiveGeneration:
 
 def _extend(pending: Delta, delta: Delta) -> None:
     pending.tokens += delta.tokens
+    pending.accepted_drafts += delta.accepted_drafts
+    pending.rejected_drafts += delta.rejected_drafts
     if pending.scores is None:
         pending.scores = delta.scores
     elif delta.scores:

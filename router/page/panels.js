@@ -34,8 +34,17 @@ function groupCard(group) {
       key("free", blocks.free, "free"),
       group.host_blocks > 0 && key("host", group.host_blocks, "on the host"),
       group.disk_blocks > 0 && key("disk", group.disk_blocks, "on disk"))),
+    engine.speculation && draftLine(engine.speculation, counters),
     titled(`${engine.device}, ${engine.dtype}, ${engine.kernels}`,
       el("ul.ranks", group.ranks.map(rankLine))));
+}
+
+function draftLine(method, { drafts, draft_tokens: verified, accepted_draft_tokens: accepted }) {
+  const gain = drafts
+    ? `${percent(accepted / verified)} accepted, ${(accepted / drafts).toFixed(1)} tokens a draft`
+    : "no drafts yet";
+  return titled(`Speculative decoding: ${count(accepted)} of ${count(verified)} draft tokens accepted`,
+    el("div.drafts.aside", `${method}: ${gain}`));
 }
 
 function rankLine({ rank, node, pid, kv_heads: heads }) {

@@ -25,6 +25,7 @@ from kvmesh.router.text.folder import GenerationDefaults
 from kvmesh.router.text.reply import ReplyRules
 
 _BANNED = -100.0
+_PREDICTED_PER_OUTPUT = 2  # a reply may skip parts of its prediction
 
 
 class Planner:
@@ -79,6 +80,7 @@ class Planner:
             grammar = self._compile(spec.constraint)
         rules = replace(rules, hidden=self._hidden(fields, rules, sampling))
 
+        prediction = self._prediction(spec, budgets, limits, left_out)
         requests = []
         for place, (prompt, budget) in enumerate(zip(prompts, budgets, strict=True)):
             seed = self._seeds.getrandbits(64) if fields.seed is None else fields.seed % 2**64
@@ -87,9 +89,24 @@ class Planner:
             key, priority = fields.cache_key, fields.priority
             task = Task.GENERATE if budget else Task.SCORE
             requests.append(
-                GenerateRequest(name, prompt, own, spec.n, key, priority, resume_at, task)
+                GenerateRequest(
+                    name, prompt, own, spec.n, key, priority, resume_at, task, prediction
+                )
             )
         return RequestPlan(requests, rules, left_out)
+
+    def _prediction(
+        self, spec: GenerationSpec, budgets: list[int], limits: ModelLimits, left_out: LeftOut
+    ) -> list[int]:
+        if not spec.prediction:
+            return []
+        tokenizer = self._builder.tokenizer
+        if tokenizer is None or not limits.speculates or len(budgets) > 1:
+            left_out.add("hint", "prediction")
+            return []
+        keep = min(_PREDICTED_PER_OUTPUT * budgets[0], limits.max_model_len)
+        tokens = tokenizer.encode_part(spec.prediction, False, keep, "right")
+        return [token for token in tokens if token < limits.vocab_size]
 
     def _rules(self, fields: GenerationFields, sampling: SamplingParams) -> ReplyRules:
         stops = tuple(dict.fromkeys(filter(None, fields.stop_strings())))

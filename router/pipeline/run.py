@@ -41,6 +41,8 @@ class Usage:
     cached: int = 0  # of the prompt's
     output: int = 0
     reasoning: int = 0  # of the output's
+    accepted_drafts: int = 0  # of the output's
+    rejected_drafts: int = 0  # beside them
 
 
 class _ChoiceState:
@@ -66,6 +68,8 @@ class _ChoiceState:
                 break
         usage.output += reply.tokens - output
         usage.reasoning += reply.reasoning_tokens - reasoning
+        usage.accepted_drafts += min(delta.accepted_drafts, reply.tokens - output)
+        usage.rejected_drafts += delta.rejected_drafts
         if cut or delta.finish is not None:
             reply.end()
             at_limit = delta.finish is Finish.LENGTH and not cut

@@ -29,6 +29,7 @@ class GenerationSpec:
     logprobs: int | None = None
     echo: bool = False  # the reply repeats the prompt, with its scores if there are `logprobs`
     add_special_tokens: bool = False
+    prediction: str = ""  # what the client expects much of the reply to be
 
     @property
     def may_compile(self) -> bool:

@@ -66,6 +66,8 @@ class ScriptedGeneration:
         self._positions[choice] = end = start + len(delta.tokens)
         if not delta.finish and end in (sampling.max_tokens, len(self._script)):
             delta.finish = Finish.LENGTH if end == sampling.max_tokens else Finish.STOP
+        if len(delta.tokens) > 1:  # as a step that kept all of a draft but its last two tokens
+            delta.accepted_drafts, delta.rejected_drafts = len(delta.tokens) - 1, 2
         if delta.finish:
             del self._positions[choice]
         if sampling.logprobs is not None:
@@ -86,8 +88,8 @@ class ScriptedGeneration:
 
 
 class ScriptedBackend:
-    def __init__(self, context):
-        self._limits = ModelLimits(TOY_VOCAB_SIZE, context)
+    def __init__(self, context, speculates=False, vocab_size=TOY_VOCAB_SIZE):
+        self._limits = ModelLimits(vocab_size, context, speculates)
         self._tokenizer = byte_level_tokenizer()
         self.say("ok", EOS)
 

@@ -44,7 +44,6 @@ class ChatRequest(OpenAIFields, ConversationFields):
     logprobs: bool = False
     top_logprobs: TopLogprobs = 0
     add_special_tokens: bool = False
-    prediction: Hint = None
     verbosity: Hint = None
 
     def spec(self) -> GenerationSpec:
@@ -61,6 +60,7 @@ class ChatRequest(OpenAIFields, ConversationFields):
             n=self.n,
             logprobs=self.top_logprobs if self.logprobs else None,
             add_special_tokens=self.add_special_tokens,
+            prediction=self.predicted_text(),
         )
 
 

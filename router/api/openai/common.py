@@ -1,6 +1,6 @@
 """What OpenAI's completions and chat completions share: fields, usage and the stream's frame."""
 
-from typing import ClassVar, Literal, TypeVar
+from typing import Annotated, ClassVar, Literal, TypeVar
 
 import msgspec
 from msgspec import UNSET, Struct, UnsetType
@@ -9,7 +9,7 @@ from pydantic import Field
 from kvmesh.cluster.errors import RequestError
 from kvmesh.router.api.openai.logprobs import TokenNamer
 from kvmesh.router.http import limits
-from kvmesh.router.http.body import Body
+from kvmesh.router.http.body import Body, items
 from kvmesh.router.http.errors import openai_error
 from kvmesh.router.pipeline.constraints import Constraint, json_constraint
 from kvmesh.router.pipeline.fields import Count, GenerationFields
@@ -36,14 +36,31 @@ class ResponseFormat(Body):
     json_schema: NamedSchema | None = None
 
 
+class PredictedText(Body):
+    type: Literal["text"] = "text"
+    text: str
+
+
+class Prediction(Body):
+    """Text that much of the reply is expected to repeat. It changes the speed, and no token."""
+
+    type: Literal["content"] = "content"
+    content: str | Annotated[list[PredictedText], items(limits.MESSAGES)]
+
+
 class OpenAIFields(GenerationFields):
     n: int = Field(1, ge=1, le=limits.CHOICES_PER_PROMPT)
     max_tokens: Count | None = None
     stream_options: StreamOptions = StreamOptions()
     response_format: ResponseFormat | None = None
+    prediction: Prediction | None = None
     return_token_ids: bool = False
     return_prompt_token_ids: bool = False
     return_tokens_as_token_ids: bool = Field(False, description="In logprobs, as token_id:N.")
+
+    def predicted_text(self) -> str:
+        content = self.prediction.content if self.prediction else ""
+        return content if isinstance(content, str) else "".join(part.text for part in content)
 
     def constraint(self) -> Constraint | None:
         if (wanted := self.response_format) is None:
@@ -58,6 +75,8 @@ class PromptTokensDetails(Struct):
 
 class CompletionTokensDetails(Struct):
     reasoning_tokens: int
+    accepted_prediction_tokens: int  # these two count drafts from every source
+    rejected_prediction_tokens: int
 
 
 class CompletionUsage(Struct):
@@ -147,7 +166,7 @@ class OpenAIWriter(Writer[Fields]):
             used.output,
             used.prompt + used.output,
             PromptTokensDetails(used.cached),
-            CompletionTokensDetails(used.reasoning),
+            CompletionTokensDetails(used.reasoning, used.accepted_drafts, used.rejected_drafts),
         )
 
     def closing(self) -> bytes:

@@ -69,6 +69,7 @@ class CompletionRequest(OpenAIFields):
             logprobs=self.logprobs,
             echo=self.echo,
             add_special_tokens=self.add_special_tokens,
+            prediction=self.predicted_text(),
         )
 
 
