@@ -3,6 +3,7 @@
 import json
 from collections.abc import Callable
 from dataclasses import replace
+from functools import partial
 from pathlib import Path, PurePosixPath
 from typing import Any, TypeVar
 
@@ -125,18 +126,24 @@ def fetch_weights(
 
 def locate_weights(config: ModelSettings, folder: Path) -> list[Path]:
     """Where `fetch_weights` would put them. Only an index is downloaded."""
-
-    def find(name: str, label: str = "") -> bool:
-        if (folder / name).is_file() or is_folder(config):
-            return (folder / name).is_file()
-        if not name.endswith(".safetensors"):
-            return repository(config).download(folder.name, name, "", lambda _: None)
-        return bool(label) or repository(config).has(folder.name, name)  # a shard is read anyway
-
-    return _weight_files(config, folder, find)
+    return _weight_files(config, folder, partial(_find, config, folder))
 
 
-def _weight_files(config: ModelSettings, folder: Path, fetch: Callable[..., bool]) -> list[Path]:
+def indexed_tensors(config: ModelSettings, folder: Path) -> list[str]:
+    """The names in the index of the weights; none if they are one file."""
+    chosen = _file_or_index(config, folder, partial(_find, config, folder))
+    return [] if chosen.endswith(".safetensors") else [*_weight_map(folder / chosen)]
+
+
+def _find(config: ModelSettings, folder: Path, name: str, label: str = "") -> bool:
+    if (folder / name).is_file() or is_folder(config):
+        return (folder / name).is_file()
+    if not name.endswith(".safetensors"):
+        return repository(config).download(folder.name, name, "", lambda _: None)
+    return bool(label) or repository(config).has(folder.name, name)  # a shard is read anyway
+
+
+def _file_or_index(config: ModelSettings, folder: Path, fetch: Callable[..., bool]) -> str:
     named = _named_weights(folder / "config.json")
     choices = [named] if named else [_WEIGHTS, _INDEX]
     at_hand = [name for name in choices if (folder / name).is_file()]
@@ -146,6 +153,11 @@ def _weight_files(config: ModelSettings, folder: Path, fetch: Callable[..., bool
             f"the model {config.model!r} has no {' or '.join(choices)}; "
             + ("see transformers_weights" if named else "only safetensors weights are supported")
         )
+    return chosen
+
+
+def _weight_files(config: ModelSettings, folder: Path, fetch: Callable[..., bool]) -> list[Path]:
+    chosen = _file_or_index(config, folder, fetch)
     if chosen.endswith(".safetensors"):
         return [folder / chosen]
     names = _shard_names(folder / chosen)
@@ -166,11 +178,15 @@ def read_json(path: Path) -> dict[str, Any]:
     return content
 
 
-def _shard_names(index: Path) -> list[str]:
+def _weight_map(index: Path) -> dict[str, Any]:
     places = read_json(index).get("weight_map")
     if not isinstance(places, dict) or not places:
         raise StartupError(f"{index} has no weight_map")
-    names = sorted({str(name) for name in places.values()})
+    return places
+
+
+def _shard_names(index: Path) -> list[str]:
+    names = sorted({str(name) for name in _weight_map(index).values()})
     for name in names:
         _check_inside(index, name)
     return names

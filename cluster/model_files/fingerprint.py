@@ -32,6 +32,11 @@ def fingerprint(model_config: Mapping[str, Any], dtype: str, weights: Sequence[s
     return hashlib.sha256(text.encode()).hexdigest()
 
 
+def with_drafter(model: str, drafter: str) -> str:
+    """Of a model whose blocks hold a drafter's cache too: a fingerprint, or "mtp" for its head."""
+    return hashlib.sha256(json.dumps([model, "drafter", drafter]).encode()).hexdigest()
+
+
 def file_hashes(files: Sequence[Path], from_hub: bool) -> list[str]:
     """The SHA-256 of each file, so a folder and the hub agree about the same weights."""
 

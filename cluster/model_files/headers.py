@@ -8,7 +8,7 @@ import msgspec
 
 from kvmesh.cluster.config.serve import ModelSettings
 from kvmesh.cluster.errors import StartupError
-from kvmesh.cluster.model_files.checkpoint import locate_weights, repository
+from kvmesh.cluster.model_files.checkpoint import indexed_tensors, locate_weights, repository
 
 _FIRST_BYTES = 2**16  # enough for most headers, which then take one request
 _LONGEST_HEADER = 10**8  # the format's own limit
@@ -25,6 +25,11 @@ def read_headers(config: ModelSettings, folder: Path) -> dict[str, TensorHeader]
     with ThreadPoolExecutor(8) as pool:
         files = pool.map(partial(_read_file, config, folder), locate_weights(config, folder))
         return {name: header for each in files for name, header in each.items()}
+
+
+def tensor_names(config: ModelSettings, folder: Path) -> list[str]:
+    """From the index if there is one, which saves asking the hub about each shard."""
+    return indexed_tensors(config, folder) or [*read_headers(config, folder)]
 
 
 def _read_file(config: ModelSettings, folder: Path, path: Path) -> dict[str, TensorHeader]:

@@ -16,7 +16,8 @@ from kvmesh.worker.distributed.collectives import SingleRank, TorchCollectives
 from kvmesh.worker.distributed.topology import Topology
 from kvmesh.worker.kernels.interface import Batch
 from kvmesh.worker.kernels.select import select_kernels
-from kvmesh.worker.models import inspect_model, load_model
+from kvmesh.worker.models import inspect_model
+from kvmesh.worker.models.speculation import inspect_speculation, load_drafted
 
 CPU = torch.device("cpu")
 BLOCK = 16
@@ -44,7 +45,8 @@ def load(folder, collectives=None, kernels="torch", **options):
     spec = inspect_model(config)
     back_end = select_kernels(CPU, spec.dtype, 1, kernels)
     topology = Topology(spec.family.num_hidden_layers, collectives)
-    return load_model(config, spec, back_end, topology, lambda _: None)
+    speculation = inspect_speculation(config, spec, "cpu")
+    return load_drafted(config, spec, speculation, back_end, topology, lambda _: None)
 
 
 def on_ranks(size, work):

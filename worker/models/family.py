@@ -9,6 +9,7 @@ from pydantic import BaseModel, ConfigDict, Field, PositiveFloat, PositiveInt
 from kvmesh.worker.kernels.interface import Activation
 from kvmesh.worker.models.layers import Attention, Norm, Residual
 from kvmesh.worker.models.layers.block import Sublayer
+from kvmesh.worker.models.layers.head import Head
 from kvmesh.worker.models.layers.layer_inputs import LayerInputs
 from kvmesh.worker.models.rope import Rope, effective_rope
 
@@ -67,6 +68,10 @@ class Family(BaseModel):
         return self.norm("norm")
 
     def layer_inputs(self) -> LayerInputs | None:
+        return None
+
+    def head(self) -> Head | None:
+        """The MTP head that checkpoints may hold; the first, if they hold several."""
         return None
 
     def unused(self) -> tuple[str, ...]:

@@ -12,7 +12,7 @@ from kvmesh.worker.kernels.interface import PLAIN, Batch, SlotStore, Storage
 class Model(Protocol):
     """One rank's shard of a decoder."""
 
-    lanes: tuple[Lane, ...]  # paged before state lanes, and full before windowed ones
+    lanes: tuple[Lane, ...]  # full, windowed, then state lanes; after them a drafter's, likewise
     hidden_size: int
     vocab_size: int
     vocab_range: range  # this rank's columns of the logits: `topology.share(vocab_size)`
@@ -26,3 +26,22 @@ class Model(Protocol):
 
     def logits(self, hidden: Tensor) -> Tensor:
         """[n, hidden] -> [n, len(vocab_range)], in the activation type."""
+
+
+class DraftModel(Protocol):
+    """One rank's shard of a draft model or an MTP head. Its lanes follow its target's."""
+
+    hidden_size: int
+    vocab_range: range  # the target's
+
+    def forward(
+        self, batch: Batch, stores: Sequence[SlotStore], previous: Tensor | None = None
+    ) -> Tensor:
+        """As `Model.forward`. `stores` and the batch's tables are those of all lanes.
+
+        A head needs `previous`, [T, hidden]: for the token at position p, the target's result at
+        p - 1, or its own when it drafts on. It caches the pair at p. A draft model takes None.
+        """
+
+    def logits(self, hidden: Tensor) -> Tensor:
+        """[n, hidden] -> [n, len(vocab_range)]. Columns that it lacks are -inf."""

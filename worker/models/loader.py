@@ -26,10 +26,13 @@ from kvmesh.cluster.model_files.model_config import overridden
 from kvmesh.worker.distributed.topology import Topology
 from kvmesh.worker.kernels.interface import Kernels
 from kvmesh.worker.models.decoder import Decoder
+from kvmesh.worker.models.draft_head import DraftHead
+from kvmesh.worker.models.drafted import Drafted
 from kvmesh.worker.models.families import FAMILIES, WRAPPERS, family_of
 from kvmesh.worker.models.family import Family
 from kvmesh.worker.models.interface import Model
 from kvmesh.worker.models.kv_scales import calibrated_for
+from kvmesh.worker.models.layers.head import Head
 from kvmesh.worker.models.quantization import MODELOPT_FILE, quantization_config, weight_format
 from kvmesh.worker.models.revision import revision
 from kvmesh.worker.models.weight_files import READERS, WeightFiles
@@ -120,8 +123,10 @@ def load_model(
     kernels: Kernels,
     topology: Topology,
     progress: Callable[[str], None],
+    head: Head | None = None,
+    target: Decoder | None = None,
 ) -> tuple[Model, str]:
-    """This rank's shard, and the whole model's fingerprint."""
+    """This rank's shard, as `build_model` makes it, and the whole checkpoint's fingerprint."""
 
     def after_layer(text: str) -> None:
         if platform.libc_ver()[0] == "glibc":
@@ -130,7 +135,7 @@ def load_model(
 
     beside = {}  # what config.json does not say
     if config.load_format == "dummy":
-        model = build_model(config, spec, None, kernels, topology, after_layer)
+        model = build_model(config, spec, None, kernels, topology, after_layer, head, target)
         hashes = [DUMMY_WEIGHTS]
     else:
         files = fetch_weights(config, spec.folder, progress)
@@ -138,7 +143,7 @@ def load_model(
             closing(WeightFiles(files)) as stored,
             _hashing(files, not is_folder(config), topology) as hashed,
         ):
-            model = build_model(config, spec, stored, kernels, topology, after_layer)
+            model = build_model(config, spec, stored, kernels, topology, after_layer, head, target)
             progress("checking weights")
             hashes = [digest for each in hashed for digest in each.result()]
         quantized = any(entry.dtype not in FLOATS for entry in stored.entries())
@@ -173,22 +178,35 @@ def build_model(
     kernels: Kernels,
     topology: Topology,
     progress: Callable[[str], None],
+    head: Head | None = None,
+    target: Decoder | None = None,
 ) -> Model:
-    """This rank's shard of the `stored` tensors, or with None of random ones."""
-    family = spec.family
-    positions = config.max_model_len or spec.max_positions
+    """This rank's shard of the `stored` tensors, or with None of random ones.
 
-    def build(weights: WeightSource) -> Decoder:
+    It is `Drafted` if it is to have its `head`, or to draft for a `target`.
+    """
+    family = spec.family
+    context = config.max_model_len or spec.max_positions
+    positions = target.positions if target else context
+
+    def build(plain: WeightSource) -> Model:
+        weights = plain
         if config.quantization != "auto":
-            weights = QuantizedOnLoad(weights, config.quantization, kernels.device)
+            weights = QuantizedOnLoad(plain, config.quantization, kernels.device)
         calibrated = calibrated_for(spec.quantization) == config.kv_cache_dtype
-        shard = WeightSlicer(weights, kernels, topology, family.hidden_size, positions, calibrated)
-        return Decoder(family, shard, progress)
+        shard = WeightSlicer(
+            weights, kernels, topology, family.hidden_size, positions, calibrated, context
+        )
+        decoder = Decoder(family, shard, progress, target)
+        if head:
+            return Drafted(decoder, DraftHead(head, shard, plain if stored else None, decoder))
+        return Drafted(target, decoder) if target else decoder
 
     if stored is None:
         return build(DummyWeights(meta=kernels.device.type == "meta"))
+    names = family.unused(), head.prefixes if head else ()
     weights = CheckpointWeights(
-        stored, family.num_hidden_layers, family.renames, spec.weight_format, family.unused()
+        stored, family.num_hidden_layers, family.renames, spec.weight_format, *names
     )
     model = build(weights)
     weights.check_all_read()

@@ -98,9 +98,9 @@ class Rope(BaseModel):
         return 1 + 0.1 * strength * math.log(max(self.factor, 1))
 
     def table(self, head_dim: int, positions: int, rows: int = 0) -> Tensor:
-        """[positions, R] or its first `rows`, cosines then sines. The angles are float32, as in
-        training."""
-        steps = torch.arange(min(positions, rows or positions), dtype=torch.float32)
+        """[rows or positions, R] for a context of `positions`, cosines then sines. The angles are
+        float32, as in training."""
+        steps = torch.arange(rows or positions, dtype=torch.float32)
         angles = torch.outer(steps, self._speeds(head_dim, positions))
         return torch.cat([angles.cos(), angles.sin()], 1).mul_(self.amplitude)
 

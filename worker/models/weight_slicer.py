@@ -33,6 +33,7 @@ class WeightSlicer:
     hidden: int
     positions: int  # that the rope tables cover
     kv_calibrated: bool = False  # any KV scales in the checkpoint are for the cache's type
+    context: int = 0  # that ropes are tuned for, if not `positions`: a draft's may be shorter
     transposed: bool = False  # `rows` and `output` find their matrices stored as [in, out]
     prefix: str = ""
     # Where the layer being loaded keeps its cache: the lane, and its place among the lane's layers.
@@ -106,9 +107,10 @@ class WeightSlicer:
 
     def rope(self, rope: Rope, head_dim: int, rows: int = 0) -> Tensor:
         """One table for all the layers that rotate alike. `rows`, if given, are all they read."""
+        context, rows = self.context or self.positions, min(self.positions, rows or self.positions)
         return self.common(
             (rope, head_dim, rows),
-            lambda: rope.table(head_dim, self.positions, rows).to(self.kernels.device),
+            lambda: rope.table(head_dim, context, rows).to(self.kernels.device),
         )
 
     def times(self, factor: Tensor | float) -> Linear:

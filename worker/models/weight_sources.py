@@ -17,9 +17,9 @@ from kvmesh.worker.quant.source import WeightSource
 from kvmesh.worker.quant.stored import Part, StoredTensors
 
 _WRAPPERS = re.compile(r"^(model\.|language_model\.)+")
-# Towers for images and sound, draft heads, and the rope tables and masks of old checkpoints.
+# Towers for images and sound, and the rope tables and masks of old checkpoints.
 _SKIPPED = re.compile(
-    r"^(visual|vision_tower|vision_model|audio_tower|embed_vision|embed_audio|mtp"
+    r"^(visual|vision_tower|vision_model|audio_tower|embed_vision|embed_audio"
     r"|vision_embedder|multi_modal_projector|mm_projector)\."
     r"|\brotary_emb\.|\.(self_)?attn\.(masked_)?bias$"
 )
@@ -28,6 +28,10 @@ _OPTIONAL = re.compile(
     r"\bself_attn\.(([qkv]_proj\.)?(q|k|v|kv|prob)_(scale|zero_point)|[qkv]_proj\.output_scale)$"
 )
 _LAYER = re.compile(r"layers\.(\d+)\.")
+
+
+def unwrapped(stored: str) -> str:
+    return _WRAPPERS.sub("", stored)
 
 
 class _Unquantized(WeightSource):
@@ -52,19 +56,23 @@ class CheckpointWeights(_Unquantized):
         renames: Mapping[str, str],
         weight_format: Format | None = None,
         unused: tuple[str, ...] = (),
+        head: tuple[str, ...] = (),
     ) -> None:
-        self._unused = unused
+        """`unused` and `head` are how names begin: of what is skipped, and of a head to be read."""
+        self._unused, self._head = unused, head
         self._layers, self._renames, self._format = layers, renames, weight_format
         self._checkpoint = Checkpoint(stored, self.usual_name)
 
     def usual_name(self, stored: str) -> str | None:
-        name = _WRAPPERS.sub("", stored)
+        name = unwrapped(stored)
         for old, new in self._renames.items():
             name = name.replace(old, new)
         if name.startswith(self._unused):
             return None
         layer = _LAYER.match(name)  # DeepSeek stores its draft head as one more layer
-        return None if _SKIPPED.search(name) or (layer and int(layer[1]) >= self._layers) else name
+        beyond = name.startswith("mtp.") or (layer and int(layer[1]) >= self._layers)
+        skipped = _SKIPPED.search(name) or (beyond and not name.startswith(self._head))
+        return None if skipped else name
 
     def has(self, name: str) -> bool:
         matrix = StoredMatrix(self._checkpoint, name)

@@ -24,10 +24,12 @@ Scheme = Literal["int8", "int4", "fp8"]
 INT4_GROUP = 32
 _READ_AT_ONCE, _ROUNDED_AT_ONCE = 1 << 24, 1 << 17  # weights; the second fits a CPU's cache
 # An error in these goes straight to the logits, so they keep 8 bits, spread evenly.
-_VOCABULARY = re.compile(r"^(embed_tokens|embed_tokens_per_layer|lm_head)\.")
+_VOCABULARY = re.compile(r"\b(embed_tokens|embed_tokens_per_layer|lm_head|shared_head\.head)\.")
 # Small matrices that choose experts or set decays, and those that layers hold in 16 bits anyway.
+# An MTP head's projection makes the whole residual stream, and does not just add to it.
 _KEPT = re.compile(
-    r"\b(gate|router|shared_expert_gate|in_proj_b?a|in_proj_b|kv_b_proj|embed_positions)\.weight$"
+    r"\b(gate|router|shared_expert_gate|in_proj_b?a|in_proj_b|kv_b_proj|embed_positions"
+    r"|eh_proj|mtp\.fc)\.weight$"
 )
 
 
@@ -111,7 +113,7 @@ class QuantizedOnLoad:
         *rows, own = (range(size)[cut] for size, cut in zip(shape, cuts, strict=True))
         if _KEPT.search(name) or not all([*rows, own]):
             return self.plain.matrix(name, shape, part, dtype, transposed)
-        scheme = "int8" if _VOCABULARY.match(name) else self.scheme
+        scheme = "int8" if _VOCABULARY.search(name) else self.scheme
         group = INT4_GROUP if scheme == "int4" else shape[-1] + -shape[-1] % INT4_GROUP
         # Whole groups are read, since a scale depends on the weights that other ranks hold too.
         wide = range(own.start - own.start % group, min(own.stop + -own.stop % group, shape[-1]))

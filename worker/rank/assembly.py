@@ -10,6 +10,7 @@ import torch
 from kvmesh.cluster.cache.format import CacheFormat
 from kvmesh.cluster.cache.layout import HIDDEN_LANE, CacheLayout
 from kvmesh.cluster.config.serve import GroupSettings
+from kvmesh.cluster.config.speculative import Method
 from kvmesh.cluster.errors import StartupError
 from kvmesh.cluster.model_files.checkpoint import fetch_weights
 from kvmesh.cluster.model_files.watched import ModelFiles
@@ -20,8 +21,15 @@ from kvmesh.worker.distributed.topology import Topology
 from kvmesh.worker.executor.batching import BatchBuilder
 from kvmesh.worker.kernels.interface import Batch, Forward, Kernels
 from kvmesh.worker.kernels.select import select_kernels
-from kvmesh.worker.models import inspect_model, load_model
-from kvmesh.worker.models.interface import Model
+from kvmesh.worker.models import inspect_model
+from kvmesh.worker.models.drafted import Drafted
+from kvmesh.worker.models.interface import DraftModel, Model
+from kvmesh.worker.models.speculation import (
+    SpeculationSpec,
+    inspect_speculation,
+    load_drafted,
+    naming_draft,
+)
 from kvmesh.worker.quant.formats import method_of
 from kvmesh.worker.quant.on_load import rounding_name
 from kvmesh.worker.rank import budget, memory
@@ -34,8 +42,16 @@ from kvmesh.worker.transfer.tiers.shard import CacheShard
 
 
 @dataclass(frozen=True)
+class Speculation:
+    method: Method
+    most_tokens: int
+    model: DraftModel | None  # None if drafts are looked up
+    first_lane: int  # of that model; also the number of the target's lanes
+
+
+@dataclass(frozen=True)
 class Assembly:
-    model: Model
+    model: Model  # with any drafter's lanes after its own
     files: ModelFiles
     kernels: Kernels
     topology: Topology
@@ -49,6 +65,7 @@ class Assembly:
     pool_bytes: int  # over all ranks
     block_bytes: int  # of the first lane, over all ranks
     quantization: str | None  # the checkpoint's method, or that of --quantization
+    speculation: Speculation | None
 
 
 def assemble(
@@ -60,6 +77,14 @@ def assemble(
     progress: Callable[[str], None],
 ) -> Assembly:
     return _Assembler(config, placement, device, base, progress).finish(depth)
+
+
+def _speculation(asked: SpeculationSpec | None, model: Model) -> Speculation | None:
+    if asked is None:
+        return None
+    if isinstance(model, Drafted):
+        return Speculation(asked.method, asked.most_tokens, model.drafter, model.first_lane)
+    return Speculation(asked.method, asked.most_tokens, None, len(model.lanes))
 
 
 class _Assembler:
@@ -77,6 +102,7 @@ class _Assembler:
         self._progress = progress
         self._files = files = ModelFiles(config)
         spec = inspect_model(config)
+        asked = inspect_speculation(config, spec, device.type)
         self._context = config.max_model_len or spec.max_positions
         self._kernels = select_kernels(device, spec.dtype, placement.threads, config.kernels)
         same_host = self._agree(placement.node) and self._agree(self._kernels.description)
@@ -84,13 +110,21 @@ class _Assembler:
         self._topology = Topology(spec.family.num_hidden_layers, tensor)
         if config.load_format != "dummy":
             files.watch(fetch_weights(config, spec.folder, progress))
-        self._model, fingerprint = load_model(config, spec, self._kernels, self._topology, progress)
+            if asked and (draft := asked.draft):
+                with naming_draft():
+                    files.watch(fetch_weights(draft.config, draft.spec.folder, progress))
+        model, fingerprint = load_drafted(
+            config, spec, asked, self._kernels, self._topology, progress
+        )
+        self._model, self._speculation = model, _speculation(asked, model)
         # What was loaded might be a mix of two models, under the fingerprint of one.
         if changed := files.changed():
             raise StartupError(f"{changed[0]} changed while the model was loading")
         if not self._agree(f"{fingerprint} {files.text.hashes()}"):
+            draft_too = f" or {asked.draft.config.model}" if asked and asked.draft else ""
             raise StartupError(
-                f"the ranks' nodes hold different files for {config.model}; make them the same"
+                f"the ranks' nodes hold different files for {config.model}{draft_too}; "
+                "make them the same"
             )
         lanes = (*self._model.lanes, HIDDEN_LANE)
         kv_type = None if config.kv_cache_dtype == "auto" else config.kv_cache_dtype
@@ -121,7 +155,7 @@ class _Assembler:
         longest = budget.longest_sequence(config, shape, pool)
         if longest < (config.max_model_len or 0):
             self._progress(f"the KV pool holds {longest} tokens, so no sequence can be longer")
-        limits = Limits(longest, self._max_seqs, self._step_tokens, depth)
+        limits = self._limits(longest, depth)
         stores, builder = self._stores(pool), self._builder(limits)
 
         def eager(batch: Batch) -> torch.Tensor:
@@ -129,7 +163,7 @@ class _Assembler:
 
         forward: Forward = eager
         if not config.enforce_eager:
-            forward = self._kernels.accelerate(eager, builder.tables, limits.max_seqs)
+            forward = self._kernels.accelerate(eager, builder.tables, limits.decode_rows)
         return Assembly(
             model=model,
             files=self._files,
@@ -145,11 +179,16 @@ class _Assembler:
             pool_bytes=pool_bytes,
             block_bytes=self._total(probe.slot_bytes[0])[0],
             quantization=self._quantization,
+            speculation=self._speculation,
         )
+
+    def _limits(self, longest: int, depth: int = 1) -> Limits:
+        drafts = self._speculation.most_tokens if self._speculation else 0
+        return Limits(longest, self._max_seqs, self._step_tokens, depth, drafts=drafts)
 
     def _largest_step(self, costs: tuple[int, ...]) -> None:
         """A full step and a full batch of logits, on scratch blocks, to see what they take."""
-        limits = Limits(self._context, self._max_seqs, self._step_tokens)
+        limits = self._limits(self._context)
         stores, builder = self._stores(PoolSize(costs)), self._builder(limits)
         inputs = []
         for first in range(0, self._step_tokens, self._context):
@@ -159,9 +198,13 @@ class _Assembler:
                 DecodeInput("", [0] * length, cache, None, positions, StepMetadata(0), None)
             )
         inputs.sort(key=lambda step: len(step.input_ids))
-        hidden = self._model.forward(builder.batch(inputs), stores.lanes)
-        logits = self._model.logits(hidden[: self._max_seqs])
+        batch = builder.batch(inputs)
+        hidden = self._model.forward(batch, stores.lanes)
+        logits = self._model.logits(hidden[: limits.decode_rows])
         logits.new_empty(sampling_bytes(*logits.shape), dtype=torch.uint8)
+        if self._speculation and (drafter := self._speculation.model):
+            previous = hidden.clone() if self._speculation.method == "mtp" else None
+            drafter.logits(drafter.forward(batch, stores.lanes, previous)[: limits.max_seqs])
 
     def _stores(self, size: PoolSize) -> DeviceStores:
         identity = self._topology.identity

@@ -13,6 +13,7 @@ from pydantic import NonNegativeInt, PositiveInt
 from kvmesh.worker.kernels.interface import RouteOp
 from kvmesh.worker.models.family import Family
 from kvmesh.worker.models.layers import MLP, Attention, Experts, LatentAttention, Residual
+from kvmesh.worker.models.layers.head import Head
 
 
 class Deepseek(Family):
@@ -61,20 +62,22 @@ class Deepseek(Family):
         )
 
     def layer(self, index: int) -> list[Residual]:
-        dense = MLP(self.intermediate_size, self.activation, self.mlp_bias)
-        if self.is_dense(index):
-            return self.blocks(self.mixer(), dense)
+        return self.blocks(self.mixer(), self.dense() if self.is_dense(index) else self.experts())
+
+    def dense(self) -> MLP:
+        return MLP(self.intermediate_size, self.activation, self.mlp_bias)
+
+    def experts(self) -> Experts:
         shared = self.moe_intermediate_size * (self.n_shared_experts or 0)
-        experts = Experts(
+        return Experts(
             count=self.n_routed_experts,
             inner=self.moe_intermediate_size,
             routing=self.routing(),
             activation=self.activation,
             routing_bias=self.routing_bias,
             precise_router=True,
-            shared=replace(dense, inner=shared, name="shared_experts") if shared else None,
+            shared=replace(self.dense(), inner=shared, name="shared_experts") if shared else None,
         )
-        return self.blocks(self.mixer(), experts)
 
 
 class DeepseekV2(Deepseek):
@@ -113,6 +116,19 @@ class DeepseekV3(Deepseek):
             groups=self.n_group or 1,
             kept_groups=self.topk_group or 1,
             group_top=2,
+        )
+
+    def head(self) -> Head:
+        scope = f"layers.{self.num_hidden_layers}"
+        return Head(
+            embedding_norm=self.norm(f"{scope}.enorm"),
+            hidden_norm=self.norm(f"{scope}.hnorm"),
+            projection=f"{scope}.eh_proj",
+            scope=scope,
+            blocks=self.blocks(self.mixer(), self.experts()),
+            final_norm=self.norm(f"{scope}.shared_head.norm"),
+            embeddings=f"{scope}.embed_tokens",
+            output=f"{scope}.shared_head.head",
         )
 
 

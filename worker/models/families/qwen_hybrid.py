@@ -12,6 +12,7 @@ from pydantic import Field, PositiveInt
 from kvmesh.worker.models.families.qwen import QwenExperts
 from kvmesh.worker.models.family import Family
 from kvmesh.worker.models.layers import MLP, Attention, Experts, GatedDelta, Residual
+from kvmesh.worker.models.layers.head import Head
 
 
 class Qwen35(Family):
@@ -32,11 +33,14 @@ class Qwen35(Family):
     linear_value_head_dim: PositiveInt = 128
     linear_conv_kernel_dim: int = Field(4, ge=2)
 
+    def full_attention(self) -> Attention:
+        bias = self.attention_bias
+        return self.attention(head_norms=True, gated=True, qkv_bias=bias, out_bias=bias)
+
     def mixer(self, index: int) -> Attention | GatedDelta:
         usual = "linear" if (index + 1) % self.full_attention_interval else "full"
         if self.layer_type(self.layer_types, index, f"{usual}_attention") == "full_attention":
-            bias = self.attention_bias
-            return self.attention(head_norms=True, gated=True, qkv_bias=bias, out_bias=bias)
+            return self.full_attention()
         return GatedDelta(
             key_heads=self.linear_num_key_heads,
             value_heads=self.linear_num_value_heads,
@@ -52,6 +56,18 @@ class Qwen35(Family):
 
     def layer(self, index: int) -> list[Residual]:
         return self.blocks(self.mixer(index), self.feed_forward(index))
+
+    def head(self) -> Head:
+        return Head(
+            embedding_norm=self.norm("mtp.pre_fc_norm_embedding"),
+            hidden_norm=self.norm("mtp.pre_fc_norm_hidden"),
+            projection="mtp.fc",
+            scope="mtp.layers.0",
+            blocks=self.blocks(self.full_attention(), self.feed_forward(0)),
+            final_norm=self.norm("mtp.norm"),
+            embeddings="mtp.embed_tokens",
+            output="mtp.shared_head.head",
+        )
 
 
 class Qwen35Moe(Qwen35, QwenExperts):

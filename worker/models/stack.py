@@ -1,0 +1,106 @@
+"""Layers and a final norm over a residual stream, and the lanes that hold their caches."""
+
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import replace
+from typing import NamedTuple
+
+from msgspec import structs
+from torch import Tensor
+
+from kvmesh.cluster.cache.layout import Lane, LaneKind
+from kvmesh.worker.kernels.interface import Batch, SlotStore, Storage
+from kvmesh.worker.models.layers.block import CachedBody, Norm, Normalize, Residual, Run
+from kvmesh.worker.models.weight import Linear
+from kvmesh.worker.models.weight_slicer import WeightSlicer
+
+
+class _Step(NamedTuple):
+    body: Run
+    rescale: Linear | None
+    following: Normalize | None  # the next block's norm, which can add to the residual as well
+
+
+class Stack:
+    def __init__(
+        self,
+        shard: WeightSlicer,
+        layers: Mapping[int, Sequence[Residual]],
+        scopes: Iterable[str],
+        final_norm: Norm,
+        first_lane: int = 0,
+    ) -> None:
+        """`layers` are by global number, and `scopes` begin the names of each one's tensors."""
+        self._kernels, self._ranks = shard.kernels, shard.topology.tensor
+        self.lanes, self._lane_bodies = _plan_lanes(layers)
+        places = {
+            index: (lane, place)
+            for lane, rule in enumerate(self.lanes, first_lane)
+            for place, index in enumerate(rule.layers)
+        }
+
+        norms, bodies = [], []
+        for name, (index, blocks) in zip(scopes, layers.items(), strict=True):
+            lane, place = places.get(index, (-1, -1))
+            scope = replace(shard.within(name), lane=lane, layer=place)
+            for block in blocks:
+                norms.append(block.load_before(scope))
+                bodies.append((block.load_body(scope), block.load_rescale(scope)))
+        norms.append(final_norm.load(shard, shard.hidden))
+        self._first_norm = norms[0]
+        self._steps = [_Step(*body, norm) for body, norm in zip(bodies, norms[1:], strict=True)]
+        cached = [
+            block.every_token or isinstance(block.body, CachedBody)
+            for blocks in layers.values()
+            for block in blocks
+        ]
+        self._cached_steps = len(cached) - cached[::-1].index(True)
+
+    def new_store(self, lane: int, slots: int, block_size: int, storage: Storage) -> SlotStore:
+        """For one of its own `lanes`, counted from 0."""
+        rule, body = self.lanes[lane], self._lane_bodies[lane]
+        heads = len(rule.head_range(self._ranks.rank, self._ranks.size))
+        return body.new_store(self._kernels, len(rule.layers), heads, slots, block_size, storage)
+
+    def __call__(self, residual: Tensor, batch: Batch, stores: Sequence[SlotStore]) -> Tensor:
+        """[T, hidden], which it overwrites -> [outputs, hidden]."""
+        x = self._first_norm(residual, None) if self._first_norm else residual
+        x, residual = self._through(self._steps[: self._cached_steps], x, residual, batch, stores)
+        # From here on nothing is cached, and no token sees another.
+        if batch.outputs is not None:
+            x, residual = x[batch.outputs], residual[batch.outputs]
+            if not len(x):
+                return x
+        return self._through(self._steps[self._cached_steps :], x, residual, batch, stores)[0]
+
+    def _through(
+        self,
+        steps: Sequence[_Step],
+        x: Tensor,
+        residual: Tensor,
+        batch: Batch,
+        stores: Sequence[SlotStore],
+    ) -> tuple[Tensor, Tensor]:
+        for body, rescale, following in steps:
+            x = body(x, batch, stores)
+            if following and not rescale:
+                x = following(x, residual)
+            else:
+                residual = self._kernels.add(residual, x)
+                residual = rescale(residual) if rescale else residual
+                x = following(residual, None) if following else residual
+        return x, residual
+
+
+def _plan_lanes(
+    layers: Mapping[int, Sequence[Residual]],
+) -> tuple[tuple[Lane, ...], list[CachedBody]]:
+    """Group the layers by cache rule: the lanes, and a body of each to make its store."""
+    members: dict[Lane, dict[int, CachedBody]] = {}
+    for index, blocks in layers.items():
+        bodies = [block.body for block in blocks if isinstance(block.body, CachedBody)]
+        assert len(bodies) <= 1
+        for body in bodies:
+            members.setdefault(body.lane, {})[index] = body
+    rules = sorted(members, key=lambda rule: (rule.kind is LaneKind.STATE, rule.window))
+    lanes = tuple(structs.replace(rule, layers=tuple(members[rule])) for rule in rules)
+    return lanes, [next(iter(members[rule].values())) for rule in rules]
