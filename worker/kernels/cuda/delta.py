@@ -2,6 +2,9 @@
 
 The rule walks each sequence's tokens in order with the state in registers, for decode and prefill
 alike. The state's columns do not interact, so a head is spread over several programs.
+
+The programs of a run's first token take the whole run, in order, and the others have nothing to do.
+So the grids do not depend on where the runs are, and the slots of a ring may repeat.
 """
 
 import torch
@@ -14,21 +17,38 @@ from kvmesh.worker.kernels.cuda.tiling import ceil_div, power_of_two
 from kvmesh.worker.kernels.interface import Batch, DeltaOp, RecurrentStore
 
 _STATE_COLUMNS = 16
-_VARYING = ["positions", "places", "places_stride", "table", "table_stride"]
+_VARYING = ["positions", "places", "places_stride", "table", "table_stride", "ring"]
+_SEQUENCES = ["query_starts", "rows", "decodes", "padding_row"]
 
 
 @triton.jit
 def _place(
     row: tl.tensor,
+    position: tl.tensor,
     key_head: tl.tensor,
     places: tl.tensor,
     places_stride: tl.tensor,
     table: tl.tensor,
     table_stride: tl.tensor,
+    ring: tl.tensor,
 ) -> tl.tensor:
-    """Where this layer's cell for a key head is, in the slot that a row of the table names."""
-    slot = tl.load(table + row.to(tl.int64) * table_stride)
+    """Where this layer's cell for a key head is, in the slot of a row's state after `position`."""
+    slot = tl.load(table + row.to(tl.int64) * table_stride + tl.maximum(position, 0) % ring)
     return tl.load(places + key_head * places_stride + slot).to(tl.int64)
+
+
+@triton.jit
+def _run_end(
+    sequence: tl.tensor, rows: tl.tensor, decodes: tl.tensor, padding_row: tl.tensor
+) -> tl.tensor:
+    """The sequence after those that this one's programs take: itself, if they take none."""
+    row = tl.load(rows + sequence)
+    joins = (sequence < decodes) & (row != padding_row)
+    follows = tl.load(rows + sequence - 1, joins & (sequence > 0), -1) == row
+    end = sequence + 1
+    while tl.load(rows + end, joins & ~follows & (end < decodes), -1) == row:
+        end += 1
+    return tl.where(follows, sequence, end)
 
 
 @triton.jit
@@ -64,6 +84,7 @@ def _convolve_kernel(
     places_stride: tl.tensor,
     table: tl.tensor,
     table_stride: tl.tensor,
+    ring: tl.tensor,
     qkv_stride: tl.tensor,
     cell_stride: tl.tensor,
     token_rows: tl.tensor,
@@ -94,7 +115,10 @@ def _convolve_kernel(
     for back in tl.static_range(1, KEPT + 1):
         neighbour = tl.load(token_rows + token - back, token >= back, -1)
         recent += ((neighbour == row) & (position >= back)).to(tl.int32)
-    stored = history + _place(row, head, places, places_stride, table, table_stride) * cell_stride
+    place = _place(
+        row, position - recent - 1, head, places, places_stride, table, table_stride, ring
+    )
+    stored = history + place * cell_stride
     for PART in tl.static_range(3):
         channels, kept, inside = _channels(head, PART, KEY_HEADS, KEY_DIM, VALUES, PADDED)
         mixed = tl.zeros([PADDED], tl.float32)
@@ -121,7 +145,7 @@ def _convolve_kernel(
     tl.store(pairs + 1, beta, member)
 
 
-@triton.jit(do_not_specialize=[*_VARYING, "query_starts", "rows"])
+@triton.jit(do_not_specialize=[*_VARYING, *_SEQUENCES])
 def _remember_kernel(
     qkv: tl.tensor,
     history: tl.tensor,
@@ -130,10 +154,13 @@ def _remember_kernel(
     places_stride: tl.tensor,
     table: tl.tensor,
     table_stride: tl.tensor,
+    ring: tl.tensor,
     qkv_stride: tl.tensor,
     cell_stride: tl.tensor,
     query_starts: tl.tensor,
     rows: tl.tensor,
+    decodes: tl.tensor,
+    padding_row: tl.tensor,
     KEY_HEADS: tl.constexpr,
     KEY_DIM: tl.constexpr,
     VALUES: tl.constexpr,
@@ -142,27 +169,31 @@ def _remember_kernel(
     KEPT_PADDED: tl.constexpr,
 ) -> None:
     """A launch of its own, since all of the convolution must first read the old inputs."""
-    sequence, head = tl.program_id(0), tl.program_id(1)
-    start = tl.load(query_starts + sequence).to(tl.int64)
-    length = tl.load(query_starts + sequence + 1) - start
-    resumed = tl.load(positions + start) > 0
-    row = tl.load(rows + sequence)
-    stored = history + _place(row, head, places, places_stride, table, table_stride) * cell_stride
+    first, head = tl.program_id(0), tl.program_id(1)
+    row = tl.load(rows + first)
     ages = tl.arange(0, KEPT_PADDED)[None, :]
-    source = length - KEPT + ages  # a token of this step, or negative for a stored one
-    for PART in tl.static_range(3):
-        channels, kept, present = _channels(head, PART, KEY_HEADS, KEY_DIM, VALUES, PADDED)
-        inside = present[:, None] & (ages < KEPT)
-        targets = stored + kept[:, None] * KEPT + ages
-        near = tl.load(
-            qkv + (start + source) * qkv_stride + channels[:, None], inside & (source >= 0), 0.0
-        )
-        far = tl.where(resumed, tl.load(targets + length, inside & (source < 0), 0.0), 0.0)
-        tl.debug_barrier()  # the inputs shift in place, between threads
-        tl.store(targets, near.to(tl.float32) + far, inside)
+    for sequence in range(first, _run_end(first, rows, decodes, padding_row)):
+        start = tl.load(query_starts + sequence).to(tl.int64)
+        length = tl.load(query_starts + sequence + 1) - start
+        before = tl.load(positions + start) - 1
+        old = _place(row, before, head, places, places_stride, table, table_stride, ring)
+        new = _place(row, before + length, head, places, places_stride, table, table_stride, ring)
+        source = length - KEPT + ages  # a token of this step, or negative for a stored one
+        for PART in tl.static_range(3):
+            channels, kept, present = _channels(head, PART, KEY_HEADS, KEY_DIM, VALUES, PADDED)
+            inside = present[:, None] & (ages < KEPT)
+            cells = history + kept[:, None] * KEPT + ages
+            near = tl.load(
+                qkv + (start + source) * qkv_stride + channels[:, None], inside & (source >= 0), 0.0
+            )
+            far = tl.load(cells + old * cell_stride + length, inside & (source < 0), 0.0)
+            far = tl.where(before >= 0, far, 0.0)
+            tl.debug_barrier()  # the inputs may shift in place, between threads
+            tl.store(cells + new * cell_stride, near.to(tl.float32) + far, inside)
+        tl.debug_barrier()  # the run's next token reads them
 
 
-@triton.jit(do_not_specialize=[*_VARYING, "query_starts", "rows"])
+@triton.jit(do_not_specialize=[*_VARYING, *_SEQUENCES])
 def _rule_kernel(
     mixed: tl.tensor,
     gates: tl.tensor,
@@ -171,10 +202,13 @@ def _rule_kernel(
     positions: tl.tensor,
     query_starts: tl.tensor,
     rows: tl.tensor,
+    decodes: tl.tensor,
+    padding_row: tl.tensor,
     places: tl.tensor,
     places_stride: tl.tensor,
     table: tl.tensor,
     table_stride: tl.tensor,
+    ring: tl.tensor,
     cell_stride: tl.tensor,
     query_scale: tl.tensor,
     KEY_HEADS: tl.constexpr,
@@ -186,31 +220,39 @@ def _rule_kernel(
 ) -> None:
     head = tl.program_id(1)
     key_head = head // GROUP
-    sequence = tl.num_programs(2) - 1 - tl.program_id(2)  # prefills are longest: start them first
-    start = tl.load(query_starts + sequence)
-    end = tl.load(query_starts + sequence + 1)
-    place = _place(tl.load(rows + sequence), key_head, places, places_stride, table, table_stride)
+    first = tl.num_programs(2) - 1 - tl.program_id(2)  # prefills are longest: start them first
+    beyond = _run_end(first, rows, decodes, padding_row)
+    if beyond == first:
+        return
+
+    owner, before = tl.load(rows + first), tl.load(positions + tl.load(query_starts + first)) - 1
+    place = _place(owner, before, key_head, places, places_stride, table, table_stride, ring)
     dims = tl.arange(0, KEY_PADDED)[:, None]
     columns = tl.program_id(0) * COLUMNS + tl.arange(0, COLUMNS)
     is_dim, is_column = dims < KEY_DIM, columns < VALUE_DIM
-    cells = states + place * cell_stride
-    cells += (head % GROUP * KEY_DIM + dims) * VALUE_DIM + columns[None, :]
+    cells = states + (head % GROUP * KEY_DIM + dims) * VALUE_DIM + columns[None, :]
     inside = is_dim & is_column[None, :]
-    state = tl.where(tl.load(positions + start) > 0, tl.load(cells, inside, 0.0), 0.0)
-    for step in tl.range(start, end, num_stages=3):
-        token = tl.cast(step, tl.int64)
-        row = mixed + token * (KEY_HEADS * (2 * KEY_DIM + GROUP * VALUE_DIM))
-        query = tl.load(row + key_head * KEY_DIM + dims, is_dim, 0.0)
-        key = tl.load(row + (KEY_HEADS + key_head) * KEY_DIM + dims, is_dim, 0.0)
-        value = tl.load(row + 2 * KEY_HEADS * KEY_DIM + head * VALUE_DIM + columns, is_column, 0.0)
-        pair = gates + (token * (KEY_HEADS * GROUP) + head) * 2
-        state *= tl.load(pair)
-        beta = tl.load(pair + 1)
-        state += key * (beta * (value - tl.sum(state * key, 0)))[None, :]
-        result = tl.sum(state * query, 0) * query_scale
-        targets = out + (token * (KEY_HEADS * GROUP) + head) * VALUE_DIM + columns
-        tl.store(targets, result.to(out.dtype.element_ty), is_column)
-    tl.store(cells, state, inside)
+    state = tl.where(before >= 0, tl.load(cells + place * cell_stride, inside, 0.0), 0.0)
+    for sequence in range(first, beyond):
+        start, end = tl.load(query_starts + sequence), tl.load(query_starts + sequence + 1)
+        last = tl.load(positions + end - 1)
+        place = _place(owner, last, key_head, places, places_stride, table, table_stride, ring)
+        for step in tl.range(start, end, num_stages=3):
+            token = tl.cast(step, tl.int64)
+            row = mixed + token * (KEY_HEADS * (2 * KEY_DIM + GROUP * VALUE_DIM))
+            query = tl.load(row + key_head * KEY_DIM + dims, is_dim, 0.0)
+            key = tl.load(row + (KEY_HEADS + key_head) * KEY_DIM + dims, is_dim, 0.0)
+            value = tl.load(
+                row + 2 * KEY_HEADS * KEY_DIM + head * VALUE_DIM + columns, is_column, 0.0
+            )
+            pair = gates + (token * (KEY_HEADS * GROUP) + head) * 2
+            state *= tl.load(pair)
+            beta = tl.load(pair + 1)
+            state += key * (beta * (value - tl.sum(state * key, 0)))[None, :]
+            result = tl.sum(state * query, 0) * query_scale
+            targets = out + (token * (KEY_HEADS * GROUP) + head) * VALUE_DIM + columns
+            tl.store(targets, result.to(out.dtype.element_ty), is_column)
+        tl.store(cells + place * cell_stride, state, inside)
 
 
 def gated_delta(
@@ -219,7 +261,8 @@ def gated_delta(
     tokens, sequences = qkv.shape[0], batch.rows.shape[0]
     group, kept = op.value_heads // op.key_heads, op.conv.shape[1] - 1
     table, places = batch.tables[op.lane], store.places[op.layer]
-    lookup = (places, places.stride(0), table, table.stride(0))
+    lookup = (places, places.stride(0), table, table.stride(0), table.shape[1])
+    runs = (batch.query_starts, batch.rows, batch.decodes, len(table) - 1)
     inputs = (qkv, store.conv, batch.positions, *lookup, qkv.stride(0), store.conv.stride(0))
     shape = {
         "KEY_HEADS": op.key_heads,
@@ -248,7 +291,7 @@ def gated_delta(
         num_warps=2,
     )
     _remember_kernel[(sequences, op.key_heads)](
-        *inputs, batch.query_starts, batch.rows, **shape, KEPT_PADDED=power_of_two(kept)
+        *inputs, *runs, **shape, KEPT_PADDED=power_of_two(kept)
     )
     out = qkv.new_empty((tokens, op.value_heads * op.value_dim))
     _rule_kernel[(ceil_div(op.value_dim, _STATE_COLUMNS), op.value_heads, sequences)](
@@ -257,8 +300,7 @@ def gated_delta(
         store.state,
         out,
         batch.positions,
-        batch.query_starts,
-        batch.rows,
+        *runs,
         *lookup,
         store.state.stride(0),
         op.key_dim**-0.5,

@@ -39,7 +39,7 @@ def steps(prompt):
         [(0, 0, 1), (1, 0, 2), (2, 0, prompt)],
         [(0, 1, 1), (2, prompt, 2)],
         [(2, prompt + 2, 1), (0, 2, 1), (1, 2, 1)],
-        [(2, prompt + 3, 1)],
+        [(2, prompt + 3, 1), (2, prompt + 4, 1)],  # a run, and then padding
     ]
 
 

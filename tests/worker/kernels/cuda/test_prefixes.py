@@ -18,6 +18,9 @@ from tests.support.gpu import DEVICE, H100, assert_close, cuda_kernels, make_bat
 from tests.worker.kernels.cuda.caches import LAYER, Case, attention_op, bytes_of, latent_op
 
 HALF = pytest.mark.parametrize("dtype", [torch.float16])
+COUNTED = pytest.mark.skipif(
+    DEVICE.type == "cuda", reason="only the interpreter's loads can be counted"
+)
 
 
 @pytest.fixture
@@ -133,7 +136,60 @@ def test_one_long_prefix_keeps_the_card_full_and_a_short_one_is_left_alone(kerne
     assert plan_for([[0, 1]] * 2, *settings)[1:3] == ([0, 0], [])
 
 
-@pytest.mark.skipif(DEVICE.type == "cuda", reason="only the interpreter's loads can be counted")
+def loads_of(case, kernels, store, batch):
+    """How often a step loads from each byte of the store."""
+    memory, load = bytes_of(store), InterpreterBuilder.create_masked_load
+    loads = np.zeros(len(memory), dtype=np.int64)
+
+    def counted(builder, pointers, mask, *rest):
+        offsets = pointers.data[mask.data.astype(bool)].astype(np.int64) - memory.data_ptr()
+        np.add.at(loads, offsets[(offsets >= 0) & (offsets < len(loads))], 1)
+        return load(builder, pointers, mask, *rest)
+
+    with patch.object(InterpreterBuilder, "create_masked_load", counted):
+        case.run(kernels, case.inputs(len(batch.positions), kernels.dtype), store, batch)
+    return loads
+
+
+def with_runs(batch, count):
+    """Its first `count` sequences, each as a run of single tokens."""
+    lengths = batch.query_starts.diff().tolist()
+    chunks = []
+    for row, (length, end) in enumerate(zip(lengths, batch.context_lens.tolist(), strict=True)):
+        singles = [(row, position, 1) for position in range(end - length, end)]
+        chunks += singles if row < count else [(row, end - length, length)]
+    return make_batch(chunks, batch.tables)
+
+
+@COUNTED
+@HALF
+def test_a_token_and_its_drafts_read_their_whole_blocks_once(kernels):
+    case = Case(attention_op(2, 1, 16), 64)
+    store, batch = case.cache(kernels, [(5 * 64 + 2, 4)])
+    loads = loads_of(case, kernels, store, with_runs(batch, 1))
+    assert loads.sum() == (5 * 64 + 3 + 4 + 5 + 6) * 32
+
+
+@pytest.mark.parametrize(
+    ("make_op", "kv", "dtype"),
+    [
+        (lambda: attention_op(4, 2, 16), "int8", torch.float16),
+        (lambda: attention_op(2, 1, 16, window=128), "", torch.float32),
+        (lambda: latent_op(2, 16, 8), "", torch.float32),
+    ],
+)
+def test_runs_equal_the_reference(kernels, plans, make_op, kv):
+    """One crosses a block's edge and leaves the window, one is cold, and a chunk follows."""
+    op = make_op()
+    if kv:  # the last bit of a rotated key could change its code
+        op.rope.copy_(torch.arange(op.rope.shape[1]) < op.rope.shape[1] // 2)
+    case = Case(op, 32, kv, arena=True)
+    store, batch = case.cache(kernels, [(124, 7), (0, 2), (200, 2), (3, 2)])
+    case.check(kernels, store, with_runs(batch, 3))
+    assert plans[0].totals[0] > 0
+
+
+@COUNTED
 @HALF
 @pytest.mark.parametrize(("latent", "kv"), [(False, ""), (True, "int8")])
 def test_every_cached_byte_is_loaded_once(kernels, latent, kv):
@@ -148,17 +204,7 @@ def test_every_cached_byte_is_loaded_once(kernels, latent, kv):
         decode(64, 1, other=2),
         (0, 2),
     ]
-    store, batch = case.cache(kernels, sequences)
-    memory, load = bytes_of(store), InterpreterBuilder.create_masked_load
-    loads = np.zeros(len(memory), dtype=np.int64)
-
-    def counted(builder, pointers, mask, *rest):
-        offsets = pointers.data[mask.data.astype(bool)].astype(np.int64) - memory.data_ptr()
-        np.add.at(loads, offsets[(offsets >= 0) & (offsets < len(loads))], 1)
-        return load(builder, pointers, mask, *rest)
-
-    with patch.object(InterpreterBuilder, "create_masked_load", counted):
-        case.run(kernels, case.inputs(8, kernels.dtype), store, batch)
+    loads = loads_of(case, kernels, *case.cache(kernels, sequences))
     tokens = 7 * 64 + (5 + 70 + 9 + 63 + 1) + 8
     assert (loads.max(), loads.sum()) == (1, tokens * (32 + 2 * bool(kv)))
 
