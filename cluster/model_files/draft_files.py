@@ -1,9 +1,12 @@
 """Finds a draft model's files, and compares its tokens with those of the model that it serves."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
 from pathlib import Path
 
 from kvmesh.cluster.config.serve import GroupSettings
+from kvmesh.cluster.errors import StartupError
+from kvmesh.cluster.model_files.checkpoint import pinned
 from kvmesh.cluster.model_files.tokenizer_files import read_tokenizer
 
 
@@ -14,6 +17,30 @@ def draft_settings(config: GroupSettings) -> GroupSettings:
     unset = dict.fromkeys(["tokenizer", "served_model_name", "max_model_len", "speculative_config"])
     own = {"model": asked.model, "revision": asked.revision, "hf_overrides": {}}
     return config.model_copy(update=unset | own)
+
+
+@contextmanager
+def naming_draft() -> Iterator[None]:
+    """A refusal would otherwise seem to be about the served model."""
+    try:
+        yield
+    except StartupError as error:
+        raise StartupError(f"the draft model of --speculative-config: {error}") from error
+
+
+def pinned_draft(
+    config: GroupSettings, agree: Callable[[str, Callable[[], str]], str]
+) -> GroupSettings:
+    """As `pinned`, for the draft model."""
+    asked = config.speculative_config
+    if asked is None or asked.model is None or asked.num_speculative_tokens == 0:
+        return config
+    if (asked.model, asked.revision) == (config.model, None) and asked.method != "draft_model":
+        return config  # it means the served checkpoint, at any commit
+    with naming_draft():
+        draft = pinned(draft_settings(config), lambda name, find: agree(f"draft-{name}", find))
+    fixed = asked.model_copy(update={"revision": draft.revision})
+    return config.model_copy(update={"speculative_config": fixed})
 
 
 def token_names(folder: Path) -> dict[int, str] | None:

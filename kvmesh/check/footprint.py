@@ -6,7 +6,7 @@ Of layers that are alike in the config and in the headers, only the first two ar
 import gc
 import re
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from types import FunctionType, ModuleType
 
 import torch
@@ -16,6 +16,7 @@ from torch import Tensor
 from kvmesh.cluster.cache.format import CacheFormat
 from kvmesh.cluster.cache.layout import CacheLayout, Lane
 from kvmesh.cluster.config.serve import GroupSettings
+from kvmesh.cluster.model_files.draft_files import naming_draft
 from kvmesh.cluster.model_files.headers import TensorHeader
 from kvmesh.worker.cache.sizing import SlotCells
 from kvmesh.worker.distributed.collectives import SingleRank
@@ -23,9 +24,12 @@ from kvmesh.worker.distributed.topology import Topology
 from kvmesh.worker.kernels.interface import Packed
 from kvmesh.worker.kernels.quantized import Matrix
 from kvmesh.worker.kernels.reference import TorchKernels
+from kvmesh.worker.models.decoder import Decoder
+from kvmesh.worker.models.drafted import Drafted
 from kvmesh.worker.models.interface import Model
 from kvmesh.worker.models.layers import Experts
 from kvmesh.worker.models.layers.branches import Branches
+from kvmesh.worker.models.layers.head import Head
 from kvmesh.worker.models.loader import ModelSpec, build_model
 from kvmesh.worker.models.weight_sources import CheckpointWeights
 from kvmesh.worker.quant.stored import Headers
@@ -47,10 +51,10 @@ class Footprint:
     logit_columns: int
     itemsize: int
 
-    def step_bytes(self, tokens: int, sequences: int) -> int:
+    def step_bytes(self, tokens: int, rows: int) -> int:
         """An estimate of what a rank on a GPU measures."""
-        logits = sequences * self.logit_columns * self.itemsize
-        return tokens * self.token_bytes + logits + sampling_bytes(sequences, self.logit_columns)
+        logits = rows * self.logit_columns * self.itemsize
+        return tokens * self.token_bytes + logits + sampling_bytes(rows, self.logit_columns)
 
 
 class Outline:
@@ -74,10 +78,29 @@ class Outline:
         for layer, each in enumerate(described):
             self._alike.setdefault(described.index(each), []).append(layer)
 
-    def footprint(self, config: GroupSettings) -> Footprint:
+    def footprint(self, config: GroupSettings, head: Head | None = None) -> Footprint:
         """Raises `StartupError`, as a rank would, for tensors that do not fit the config."""
+        return self._weigh(config, head, None)
+
+    def with_draft(
+        self, config: GroupSettings, draft: "Outline", draft_config: GroupSettings
+    ) -> Footprint:
+        own = self.footprint(config)
+        target = self._load(config, _MetaKernels(self._spec.dtype), [*self._alike])
+        assert isinstance(target, Decoder)
+        with naming_draft():
+            other = draft._weigh(draft_config, None, target)
+        return replace(
+            own,
+            weights=own.weights + other.weights,
+            lanes=own.lanes + other.lanes,
+            cells=own.cells + other.cells,
+            token_bytes=max(own.token_bytes, other.token_bytes),
+        )
+
+    def _weigh(self, config: GroupSettings, head: Head | None, target: Decoder | None) -> Footprint:
         spec, kernels = self._spec, _MetaKernels(self._spec.dtype)
-        model = self._load(config, kernels, [*self._alike])
+        model = self._load(config, kernels, [*self._alike], head, target)
         weights = _held_bytes(model)
         for layers in self._alike.values():
             if len(layers) > 1:
@@ -87,9 +110,10 @@ class Outline:
         kv_type = None if config.kv_cache_dtype == "auto" else config.kv_cache_dtype
         form = CacheFormat("", config.block_size, kv_type=kv_type)
         layout = CacheLayout(form, model.lanes, config.tensor_parallel_size)
-        lanes, cells = [], []
+        lanes, cells, offset = [], [], target.layer_count if target else 0
         for lane, slot in zip(model.lanes, slot_cells(model, kernels, layout), strict=True):
-            layers = sorted(layer for first in lane.layers for layer in self._alike[first])
+            kinds = (self._alike.get(first - offset, [first]) for first in lane.layers)
+            layers = sorted(offset + layer for alike in kinds for layer in alike)
             lanes.append(structs.replace(lane, layers=tuple(layers)))
             cells.append(SlotCells(slot.number // len(lane.layers) * len(layers), slot.size))
 
@@ -107,13 +131,27 @@ class Outline:
         token_bytes = (4 * hidden + 2 * max(widths)) * size
         return Footprint(weights, tuple(lanes), cells, token_bytes, columns, size)
 
-    def _load(self, config: GroupSettings, kernels: TorchKernels, layers: Sequence[int]) -> Model:
+    def _load(
+        self,
+        config: GroupSettings,
+        kernels: TorchKernels,
+        layers: Sequence[int],
+        head: Head | None = None,
+        target: Decoder | None = None,
+    ) -> Model:
+        """With a `target`, only the draft model."""
         tensors = {name: each for n in layers for name, each in self._inside[n].items()}
         stored = None if self._random else Headers(self._outside | tensors)
         ranks = SingleRank()
         ranks.size = config.tensor_parallel_size
         topology = _SomeLayers(len(self._inside), ranks, chosen=tuple(layers))
-        return build_model(config, self._spec, stored, kernels, topology, lambda *_: None)
+        model = build_model(
+            config, self._spec, stored, kernels, topology, lambda *_: None, head, target
+        )
+        if target is None:
+            return model
+        assert isinstance(model, Drafted) and isinstance(model.drafter, Decoder)
+        return model.drafter
 
 
 @dataclass(frozen=True)

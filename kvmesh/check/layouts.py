@@ -12,6 +12,7 @@ from kvmesh.cluster.errors import StartupError
 from kvmesh.worker.cache.sizing import PoolShape, page_bytes, slot_costs
 from kvmesh.worker.models import ModelSpec
 from kvmesh.worker.rank import budget, memory
+from kvmesh.worker.scheduler.limits import Limits
 
 
 @dataclass(frozen=True)
@@ -44,12 +45,17 @@ class Layout(Struct):
     reason: str | None = None  # why it does not fit
 
 
-def lay_out(config: ServeConfig, spec: ModelSpec, held: Footprint, hardware: Hardware) -> Layout:
+def lay_out(
+    config: ServeConfig, spec: ModelSpec, held: Footprint, hardware: Hardware, drafts: int
+) -> Layout:
+    """`drafts` is the most draft tokens of a sequence."""
     ranks, device = config.tensor_parallel_size, hardware.device
     step_tokens, sequences = budget.step_size(config, device)
+    context = config.max_model_len or spec.max_positions
     if device == "cuda":
         room = int(hardware.memory * config.gpus_per_rank * config.gpu_memory_utilization)
-        peak = held.weights + held.step_bytes(step_tokens, sequences)
+        rows = Limits(context, sequences, step_tokens, drafts=drafts).decode_rows
+        peak = held.weights + held.step_bytes(step_tokens, rows)
         left = memory.gpu_budget(config, hardware.memory, peak, hardware.memory - peak)
     else:
         sharing = ranks * max(config.replica_bounds[1], 1)
@@ -59,7 +65,7 @@ def lay_out(config: ServeConfig, spec: ModelSpec, held: Footprint, hardware: Har
     if held.weights > room:
         sizes = f"take {format_size(held.weights)}, and it may use {format_size(room)}"
         return Layout(ranks, held.weights, reason=f"a rank's weights {sizes}")
-    costs, context = slot_costs(held.cells), config.max_model_len or spec.max_positions
+    costs = slot_costs(held.cells)
     shape = PoolShape(held.lanes, costs, config.block_size, step_tokens, context)
     own_bytes = page_bytes(held.cells, costs), hidden_bytes
     try:

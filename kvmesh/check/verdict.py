@@ -7,13 +7,15 @@ from msgspec import Struct
 
 from kvmesh.check.footprint import Outline
 from kvmesh.check.layouts import Hardware, Layout, lay_out
-from kvmesh.cluster.config.serve import ServeConfig
+from kvmesh.cluster.config.serve import GroupSettings, ServeConfig
 from kvmesh.cluster.errors import StartupError
+from kvmesh.cluster.model_files.draft_files import naming_draft
 from kvmesh.cluster.model_files.headers import read_headers
 from kvmesh.cluster.model_files.watched import ModelFiles
 from kvmesh.router.pipeline.service import load_text
 from kvmesh.router.versions import reading_from
-from kvmesh.worker.models import inspect_model
+from kvmesh.worker.models import ModelSpec, inspect_model
+from kvmesh.worker.models.speculation import inspect_speculation
 from kvmesh.worker.quant.formats import method_of
 
 _USUAL_SIZES = (1, 2, 4, 8, 16)
@@ -35,6 +37,7 @@ class Verdict(Struct):
     model_type: str | None = None
     dtype: str | None = None
     quantization: str | None = None
+    speculation: str | None = None  # the method of speculative decoding, unless it is off
     chat: Chat | None = None  # None if it serves only completions
     layouts: list[Layout] = []
 
@@ -58,12 +61,25 @@ def _fill(verdict: Verdict, config: ServeConfig, hardware: Hardware) -> None:
     asked = None if config.quantization == "auto" else config.quantization
     verdict.quantization = asked or method_of(spec.quantization)
     verdict.chat = _chat(config)
-    random = config.load_format == "dummy"
-    outline = Outline(spec, None if random else read_headers(config, spec.folder))
+    speculation = inspect_speculation(with_ranks(1), spec, hardware.device)
+    verdict.speculation = speculation.method if speculation else None
+    outline = _outline(config, spec)
+    with naming_draft():
+        draft = _outline(*speculation.draft) if speculation and speculation.draft else None
+
+    def layout_of(group: ServeConfig) -> Layout:
+        spec = inspect_model(group)
+        if draft:  # which has its own limits on the ranks
+            split = inspect_speculation(group, spec, hardware.device)
+            assert split and split.draft
+            held = outline.with_draft(group, draft, split.draft.config)
+        else:
+            held = outline.footprint(group, speculation.head if speculation else None)
+        return lay_out(group, spec, held, hardware, speculation.most_tokens if speculation else 0)
+
     for count in sorted({*_USUAL_SIZES, config.tensor_parallel_size}):
-        group = with_ranks(count)
         try:
-            layout = lay_out(group, inspect_model(group), outline.footprint(group), hardware)
+            layout = layout_of(with_ranks(count))
         except StartupError:  # the model cannot be split so
             if count in (1, config.tensor_parallel_size):
                 raise
@@ -72,6 +88,11 @@ def _fill(verdict: Verdict, config: ServeConfig, hardware: Hardware) -> None:
         verdict.layouts.append(layout)
         if count == config.tensor_parallel_size:
             verdict.fits, verdict.reason = layout.fits, layout.reason
+
+
+def _outline(config: GroupSettings, spec: ModelSpec) -> Outline:
+    random = config.load_format == "dummy"
+    return Outline(spec, None if random else read_headers(config, spec.folder))
 
 
 def _chat(config: ServeConfig) -> Chat | None:

@@ -78,6 +78,8 @@ def _describe(verdict: "Verdict", console: Console) -> None:
         console.print(f"Chat: tool calls {calls}{', and reasoning' if chat.reasoning else ''}.")
     else:
         console.print("Chat: it has no template, so it serves only completions.")
+    if verdict.speculation:
+        console.print(f"Speculative decoding: {verdict.speculation}.")
     size = format_size(verdict.memory_bytes)
     place = f"GPUs of {size}" if verdict.device == "cuda" else f"this CPU, with {size} free"
     console.print(f"\nOn {place}:", _table(verdict), "", sep="\n")

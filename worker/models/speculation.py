@@ -1,8 +1,7 @@
 """What `--speculative-config` asks for: which method, whether it can work, and its weights."""
 
 import re
-from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -11,7 +10,12 @@ from kvmesh.cluster.config.serve import GroupSettings
 from kvmesh.cluster.config.speculative import Method, SpeculativeConfig
 from kvmesh.cluster.errors import StartupError
 from kvmesh.cluster.model_files.checkpoint import fetch_metadata, fetch_tokenizer, read_json
-from kvmesh.cluster.model_files.draft_files import draft_settings, first_difference, token_names
+from kvmesh.cluster.model_files.draft_files import (
+    draft_settings,
+    first_difference,
+    naming_draft,
+    token_names,
+)
 from kvmesh.cluster.model_files.fingerprint import with_drafter
 from kvmesh.cluster.model_files.headers import tensor_names
 from kvmesh.worker.distributed.topology import Topology
@@ -94,15 +98,6 @@ def load_drafted(
         model, own = load_model(*draft, kernels, topology, progress, target=model)
     assert isinstance(model, Drafted)
     return model, with_drafter(fingerprint, own)
-
-
-@contextmanager
-def naming_draft() -> Iterator[None]:
-    """A refusal would otherwise seem to be about the served model."""
-    try:
-        yield
-    except StartupError as error:
-        raise StartupError(f"the draft model of --speculative-config: {error}") from error
 
 
 def _recognised(config: GroupSettings, spec: ModelSpec) -> Method:

@@ -13,6 +13,7 @@ from kvmesh.cluster.config.serve import GroupSettings
 from kvmesh.cluster.config.speculative import Method
 from kvmesh.cluster.errors import StartupError
 from kvmesh.cluster.model_files.checkpoint import fetch_weights
+from kvmesh.cluster.model_files.draft_files import naming_draft
 from kvmesh.cluster.model_files.watched import ModelFiles
 from kvmesh.worker.cache.sizing import PoolShape, PoolSize, page_bytes, slot_costs
 from kvmesh.worker.distributed.collectives import SingleRank, TorchCollectives
@@ -28,7 +29,6 @@ from kvmesh.worker.models.speculation import (
     SpeculationSpec,
     inspect_speculation,
     load_drafted,
-    naming_draft,
 )
 from kvmesh.worker.quant.formats import method_of
 from kvmesh.worker.quant.on_load import rounding_name

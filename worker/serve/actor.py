@@ -69,9 +69,11 @@ class RankActor:
         """Rank 0 returns the port at which the ranks meet."""
         # The hub's library reads its settings on import.
         from kvmesh.cluster.model_files.checkpoint import pinned
+        from kvmesh.cluster.model_files.draft_files import pinned_draft
 
         configure_logging(config)
-        config = pinned(config, partial(self._app_state.agree, deployment))
+        agree = partial(self._app_state.agree, deployment)
+        config = pinned_draft(pinned(config, agree), agree)
         # Ray has set this to the reserved cores, and torch reads it once, on import.
         os.environ["OMP_NUM_THREADS"] = str(placement.threads)
         # Left alone, gloo binds to whatever the host's name resolves to.

@@ -21,6 +21,7 @@ from kvmesh.worker.kernels.reference import TorchKernels
 from kvmesh.worker.models import inspect_model, load_model
 from kvmesh.worker.rank.assembly import assemble
 from tests.support.checkpoints import tiny_checkpoint
+from tests.support.drafts import with_draft_head
 from tests.support.hub import mock_hub
 from tests.support.toy_text import TOOL_TEMPLATES, write_text_files
 
@@ -70,7 +71,30 @@ def rewrite(folder, change):
     ],
 )
 def test_it_foretells_the_weights_and_the_pool_of_a_real_rank(family, fields, settings):
-    folder = small(family, **fields)
+    assert_foretold(small(family, **fields), settings)
+
+
+def test_it_counts_the_weights_and_the_cache_of_a_drafter():
+    head = {"speculative_config": '{"method": "mtp"}', "quantization": "int8"}
+    assert_foretold(with_draft_head("deepseek_v3", vocab_size=320), head)
+    draft = small("qwen3_next", max_position_embeddings=100)
+    assert_foretold(small(), {"speculative_config": json.dumps({"model": str(draft)})})
+    draft = small(num_hidden_layers=5)
+    assert_foretold(small(), {"speculative_config": json.dumps({"model": str(draft)})})
+
+
+def test_it_refuses_a_drafter_as_a_start_would(copy):
+    assert "no MTP head" in check(copy, "--speculative-config", '{"method": "mtp"}')["reason"]
+    flags = small(), "--speculative-config", json.dumps({"model": str(small("qwen3_next"))})
+    verdict = check(*flags, "--gpu-size=1GB")
+    assert verdict["speculation"] == "draft_model"
+    assert [each["tensor_parallel_size"] for each in verdict["layouts"]] == [1, 2]  # not 4
+    rewrite(copy, lambda tensors: tensors.pop(LAST))
+    reason = check(*flags[:2], json.dumps({"model": str(copy)}))["reason"]
+    assert "the draft model" in reason and "lacks the tensor" in reason
+
+
+def assert_foretold(folder, settings):
     config = ServeConfig(model=str(folder), device="cpu", kernels="torch", **settings)
     placement = RankPlacement("g", 0, 1, "node", "127.0.0.1", "cpu", 1)
     with mock.patch("kvmesh.worker.rank.memory.free_host_bytes") as free:
