@@ -9,7 +9,10 @@ from collections import defaultdict, deque
 from copy import deepcopy
 from dataclasses import dataclass
 
+from msgspec.structs import replace
+
 from kvmesh.cluster.cache.format import CacheFormat
+from kvmesh.cluster.cache.hashing import pack_tokens
 from kvmesh.cluster.cache.identity import CacheRepresentation, Tier
 from kvmesh.cluster.cache.layout import HIDDEN_LANE, CacheLayout, Lane, LaneKind
 from kvmesh.cluster.clock import VirtualClock
@@ -19,13 +22,15 @@ from kvmesh.worker.cache.blocks import BlockCache
 from kvmesh.worker.cache.sizing import PoolSize
 from kvmesh.worker.cache.work import Demote, Remap, Report
 from kvmesh.worker.sampling.interface import LogitsReturnPolicy, Sampled
+from kvmesh.worker.scheduler.drafting import Drafting
 from kvmesh.worker.scheduler.limits import Limits
-from kvmesh.worker.scheduler.plan import IN_FLIGHT, StepResult
+from kvmesh.worker.scheduler.plan import DRAFTED, IN_FLIGHT, StepResult
 from kvmesh.worker.scheduler.scheduler import Scheduler
 from tests.support.groups import Result
 
 BLOCK = 16
 VOCABULARY = 50
+MOST_DRAFTS = 2 * BLOCK
 _KV = CacheRepresentation.KEY_VALUE
 FULL = Lane(LaneKind.PAGED, _KV, (0,), 2)
 WINDOWED = Lane(LaneKind.PAGED, _KV, (1,), 2, window=24)
@@ -35,6 +40,11 @@ MODELS = {
     "windowed": (WINDOWED,),
     "mixed": (FULL, WINDOWED),
     "recurrent": (FULL, STATE),
+}
+# The lanes of draft models.
+DRAFT_MODELS = {
+    name: tuple(replace(rule, layers=(3 + n,)) for n, rule in enumerate(lanes))
+    for name, lanes in MODELS.items()
 }
 
 
@@ -89,6 +99,23 @@ class PlainSampler:
     ready: bool = True
 
 
+class Scripted(Drafting):
+    """Drafts what `guess(seq, most)` gives, for all that wait for it: `patient` of the time."""
+
+    def __init__(self, guess, patient=lambda: True):
+        self._guess, self._patient = guess, patient
+
+    def waiting(self, running):
+        return {seq for seq in running if seq.in_flight and not seq.prefilling and self._patient()}
+
+    def propose(self, ready, batch, rows):
+        for seq in ready:
+            most = min(rows, MOST_DRAFTS, seq.max_tokens - seq.n_gen - 1)
+            if drafts := self._guess(seq, most)[:most]:
+                rows -= len(drafts)
+                yield seq, drafts
+
+
 class SymbolicGroup:
     """Background work ends after a random number of steps, and a disk read fails at `failures`.
 
@@ -106,19 +133,21 @@ class SymbolicGroup:
         seed=0,
         failures=0.0,
         depth=1,
-        proposer=None,
+        drafting=None,
+        draft_model=None,
     ):
-        lanes = (*MODELS[model], HIDDEN_LANE)
+        lanes = (*MODELS[model], *DRAFT_MODELS.get(draft_model, ()), HIDDEN_LANE)
+        self._own, self._late = range(len(MODELS[model])), range(len(MODELS[model]), len(lanes) - 1)
         self.layout = CacheLayout(CacheFormat("weights", BLOCK), lanes, 1)
         self.clock = VirtualClock()
-        costs = (2, 3)[: len(lanes) - 1] if len(lanes) > 2 else (1,)
+        costs = (2, 3, 1, 2)[: len(lanes) - 1] if len(lanes) > 2 else (1,)
         sizes = (PoolSize(costs, count * sum(costs), count) for count in (blocks, host))
-        self.cache = BlockCache(self.layout, *sizes, 2 * disk, self.clock)
+        self.cache = BlockCache(self.layout, *sizes, 2 * disk, self.clock, self._late)
         self.scheduler = Scheduler(
             self.cache,
-            Limits(blocks * BLOCK, seqs, step, depth),
+            Limits(blocks * BLOCK, seqs, step, depth, MOST_DRAFTS if drafting else 0),
             lambda new: [PlainSampler() for _ in new.seqs],
-            proposer,
+            drafting,
         )
         self.counters = self.cache.counters
         self.results = defaultdict(Result)  # by sequence
@@ -130,7 +159,7 @@ class SymbolicGroup:
         self._owners = {Tier.DEVICE: {}, Tier.HOST: {}}  # page -> lane, slot
         self._pages = {Tier.DEVICE: {}, Tier.HOST: {}}  # [lane, slot] -> pages
         self._tables = defaultdict(dict)
-        self._seqs, self._texts, self._last_tokens = {}, {}, {}
+        self._seqs, self._texts, self._last_tokens, self._row_texts = {}, {}, {}, {}
         self._background = []
         self._launched, self._done = deque(), deque()
 
@@ -186,7 +215,8 @@ class SymbolicGroup:
         result, written = self._done.popleft()
         for (lane, slot), seq in written.items():
             columns = seq.table._lanes[lane]
-            assert columns.spans[columns.slots.index(slot)] is None, "given away while in flight"
+            if slot not in seq.table._spares.slots.get(lane, ()):
+                assert columns.spans[columns.slots.index(slot)] is None, "given away in flight"
         self.scheduler.commit(result)
         for seq, delta in self.scheduler.take_deltas():
             result = self.results[seq]
@@ -224,6 +254,11 @@ class SymbolicGroup:
         for new in plan.added:
             for each in new.seqs:
                 self._texts[each.seq_id] = _Text(self._seqs[each.seq_id].request, each.choice)
+        for each in plan.work.catch_ups:
+            text, end = self._row_texts[each.row], each.start + len(each.tokens) // 4
+            assert each.tokens == pack_tokens(text.tokens[each.start : end])
+            self._layers(self._late, each.row, each.start, text.symbols[:end], each.state)
+        self._row_texts |= {row: self._texts[seq_id] for seq_id, row in plan.started}
         self._move(plan.work)
         for write in plan.table_writes:
             self._tables[write.lane, write.row].update(enumerate(write.slots, write.column))
@@ -289,25 +324,20 @@ class SymbolicGroup:
                 self._memory[Tier.DEVICE][block.lane, target] = dict(self._memory[block.tier][key])
         return report
 
-    def _compute(self, step, result):
-        device, meta, start = self._memory[Tier.DEVICE], step.metadata, step.kv_cache.length
-        text, end = self._texts[meta.seq_id], start + len(step.input_ids)
-        assert step.position_ids == list(range(start, end))
-        row, sure = step.kv_cache.row, end - meta.drafts
-        ids = [self._last_tokens[row] if token == IN_FLIGHT else token for token in step.input_ids]
-        assert ids[: sure - start] == text.tokens[start:sure]
-        truth = text.symbols[:sure]
-        for draft in ids[sure - start :]:
-            truth.append(hash((truth[-1], draft)))
-        written = set()
-        for lane, rule in enumerate(self.layout.lanes[:-1] if step.input_ids else ()):
+    def _layers(self, lanes, row, start, truth, state, drafts=0):
+        """Compute from `start` to the end of `truth` in some lanes. Returns the blocks written."""
+        device, end, written = self._memory[Tier.DEVICE], len(truth), set()
+        for lane in lanes:
+            rule = self.layout.lanes[lane]
             if rule.kind is LaneKind.STATE:
-                slot = dict(step.recurrent_state.slots)[lane]
+                slot = dict(state.slots)[lane]
                 assert not start or device[lane, slot] == {"state": truth[start - 1]}
-                device[lane, slot] = {"state": truth[end - 1]}
-                written.add((lane, slot))
+                slots = [slot, *state.spares.get(lane, ())]
+                for slot, symbol in zip(slots, truth[end - 1 - drafts :], strict=False):
+                    device[lane, slot] = {"state": symbol}
+                    written.add((lane, slot))
                 continue
-            table = self._tables[lane, step.kv_cache.row]
+            table = self._tables[lane, row]
             for position in range(start, end):
                 written.add(slot := (lane, table[position // BLOCK]))
                 device.setdefault(slot, {})[position % BLOCK] = truth[position]
@@ -315,6 +345,28 @@ class SymbolicGroup:
                 assert device[lane, table[position // BLOCK]][position % BLOCK] == truth[position]
         for block in written:
             self._check_pages(*block)
+        return written
+
+    def _compute(self, step, result):
+        device, meta, start = self._memory[Tier.DEVICE], step.metadata, step.kv_cache.length
+        text, end = self._texts[meta.seq_id], start + len(step.input_ids)
+        assert step.position_ids == list(range(start, end))
+        row, sure = step.kv_cache.row, end - meta.drafts
+        ids = [self._last_tokens[row] if token == IN_FLIGHT else token for token in step.input_ids]
+        assert ids[: sure - start] == text.tokens[start:sure]
+        truth, written = text.symbols[:sure], set()
+        for place in range(sure - start, len(ids)):
+            if ids[place] == DRAFTED:
+                right = (truth[-1] + self._seqs[meta.seq_id].choice) % VOCABULARY
+                ids[place] = right + (self._random.random() < 0.3)
+            truth.append(hash((truth[-1], ids[place])))
+        if self._late and step.input_ids[-1:] == [DRAFTED]:
+            first = start - len(meta.unseen)
+            assert meta.unseen == text.tokens[first:start]
+            state, guesses = step.recurrent_state, meta.drafts - 1
+            written |= self._layers(self._late, row, first, truth[:-1], state, guesses)
+        if step.input_ids:
+            written |= self._layers(self._own, row, start, truth, step.recurrent_state, meta.drafts)
         hidden = len(self.layout.lanes) - 1
         if meta.keep_hidden:
             written.add((hidden, meta.keep_hidden))

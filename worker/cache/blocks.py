@@ -32,9 +32,11 @@ class BlockCache:
         host: PoolSize,
         saves_in_flight: int = 0,
         clock: Clock = SYSTEM_CLOCK,
+        late_lanes: range = range(0),
     ) -> None:
-        """With `saves_in_flight` 0 nothing is written to disk."""
+        """With `saves_in_flight` 0 nothing is written to disk. `late_lanes` are a draft model's."""
         self.layout = layout
+        self.late_lanes = late_lanes
         self.clock = clock
         self.counters = Counters()
         self.clears = 0  # rises when a clear begins, and when it ends

@@ -12,6 +12,7 @@ from kvmesh.cluster.cache.hashing import PrefixHashes
 from kvmesh.cluster.cache.identity import new_session_id
 from kvmesh.cluster.cache.layout import CacheLayout, LaneKind
 from kvmesh.worker.cache.blocks import Block, BlockCache
+from kvmesh.worker.cache.drafts import LateLanes, SpareStates
 from kvmesh.worker.cache.match import PrefixMatch
 from kvmesh.worker.cache.resume_points import ResumePoints
 from kvmesh.worker.cache.spans import Span
@@ -77,6 +78,8 @@ class BlockTable:
             for kind in (LaneKind.PAGED, LaneKind.STATE)
         )
         self._hidden = len(self._lanes) - 1
+        self._spares = SpareStates(cache, self._states)
+        self.late = LateLanes(cache, hashes, row, match.matched_len)
         for lane in self._paged:
             columns = self._lanes[lane]
             columns.first = cache.layout.lanes[lane].first_needed(self.sealed) // self._block
@@ -125,13 +128,27 @@ class BlockTable:
             while len(columns.slots) <= last:
                 self._append(lane)
         self.writable = -(-end // self._block) * self._block
-        if self._states:
-            self.state = RecurrentStateHandle([(n, self._lanes[n].slots[0]) for n in self._states])
+        self._name_states()
         self.changed = True
         return True
 
-    def unreserve(self, position: int) -> None:
-        """Give back the blocks that lie wholly past `position`. No step in flight writes them."""
+    def reserve_drafts(self, start: int, drafts: int) -> int:
+        """Make room for as many of that many drafts from `start` on as it can, and count them."""
+        if not self.reserve(start, start + drafts):
+            drafts = self.writable - start
+        if drafts := self._spares.room(drafts):
+            self._spares.take(drafts)
+            self._name_states()
+        else:
+            self.settle_drafts(start, 0)
+        return drafts
+
+    def settle_drafts(self, position: int, accepted: int) -> None:
+        """Give back what the others took. `position` follows the accepted ones."""
+        for lane in self._states:
+            slots = self._lanes[lane].slots
+            slots[0] = self._spares.settle(lane, slots[0], accepted)
+        self._name_states()
         keep = -(-position // self._block)
         self.writable = min(self.writable, keep * self._block)
         for lane in self._paged:
@@ -166,6 +183,7 @@ class BlockTable:
         can go on from exactly here.
         """
         block = self._block
+        self.late.catch_up(position, self.state)
         self.next_event = (position // block + 1) * block
         for column in range(self.sealed // block, position // block):
             self._seal(column, (column + 1) * block)
@@ -208,6 +226,11 @@ class BlockTable:
         blocks, self._for_next_turn = self._for_next_turn, []
         self._cache.release_all(blocks)
         return bool(blocks)
+
+    def _name_states(self) -> None:
+        if self._states:
+            slots = [(lane, self._lanes[lane].slots[0]) for lane in self._states]
+            self.state = RecurrentStateHandle(slots, dict(self._spares.slots))
 
     def _hold_for_next_turn(self, span: Span, lane: int) -> None:
         """Or it would age during a long reply, and go before blocks that nobody will need."""

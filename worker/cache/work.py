@@ -80,6 +80,15 @@ class Remap(Struct, tag=True, array_like=True, gc=False):
     pages: list[int]
 
 
+class CatchUp(Struct, array_like=True, gc=False):
+    """The draft model takes in tokens that the served model has already computed."""
+
+    row: int
+    start: int
+    tokens: bytes
+    state: RecurrentStateHandle | None
+
+
 def milestone(plan: int, computed: bool) -> int:
     """How far a rank has got: through the cache work of a plan, or through its step as well."""
     return 2 * plan + computed
@@ -111,6 +120,7 @@ class Sweep(Struct):
 class CacheWork(Struct, omit_defaults=True):
     """Done before the forward pass, in the order of these fields and of each list."""
 
+    catch_ups: list[CatchUp] = []  # by the block tables as they were before this plan
     # Lane and slot of fetched blocks that are the same on every rank. Only rank 0 stores and moves
     # those outside the device, and then broadcasts them.
     spreads: list[tuple[int, int]] = []
@@ -120,7 +130,8 @@ class CacheWork(Struct, omit_defaults=True):
     sweeps: list[Sweep] = []
 
     def __bool__(self) -> bool:
-        return bool(self.spreads or self.exports or self.copies or self.fetches or self.sweeps)
+        moves = self.spreads or self.exports or self.copies or self.fetches
+        return bool(moves or self.sweeps or self.catch_ups)
 
 
 class Report(Struct, omit_defaults=True):

@@ -13,7 +13,8 @@ def problem_with(
         return f"{longest} tokens leave no room in this group's context of {context}"
     sampling = request.sampling
     biased = [token for token, _ in sampling.logit_bias]
-    for tokens in (request.prompt, *outputs.values(), sampling.stop_token_ids, biased):
+    texts = request.prompt, request.prediction, *outputs.values()
+    for tokens in (*texts, sampling.stop_token_ids, biased):
         if tokens and not 0 <= min(tokens) <= max(tokens) < vocab_size:
             return f"a token id is outside the vocabulary of {vocab_size}"
     return None

@@ -1,4 +1,4 @@
-"""Runs steps on one rank: cache copies, the forward pass, then sampling.
+"""Runs steps on one rank: cache copies, drafts, the forward pass, then sampling.
 
 `forward` and `sample` only queue work on a GPU, and `collect` waits for it. So the host can plan
 and queue the next step while this one runs. A CPU does the work in the call that asks for it.
@@ -15,10 +15,18 @@ from torch import Tensor
 from kvmesh.cluster.protocol.request import TokenScore
 from kvmesh.worker.cache.work import milestone
 from kvmesh.worker.executor.batching import BatchBuilder
+from kvmesh.worker.executor.drafters.base import Drafter
 from kvmesh.worker.kernels.interface import Forward
 from kvmesh.worker.models.interface import Model
 from kvmesh.worker.sampling.interface import BatchSampler, Readback, Sampled, Sampler
-from kvmesh.worker.scheduler.plan import DecodeInput, NewRequest, StepMetadata, StepPlan, StepResult
+from kvmesh.worker.scheduler.plan import (
+    DRAFTED,
+    DecodeInput,
+    NewRequest,
+    StepMetadata,
+    StepPlan,
+    StepResult,
+)
 from kvmesh.worker.transfer.mover import Mover
 from kvmesh.worker.transfer.tiers.device import DeviceStores
 
@@ -33,6 +41,7 @@ class Ticket:
     number: int
     samplers: list[Sampler] = field(default_factory=list)
     drafts: list[list[int]] | None = None  # for each sampler
+    drafted: Tensor | None = None  # those of them that the drafter made
     logits: Tensor | None = None  # from `forward` until `sample`
     sampled: Readback[list[Sampled]] | None = None
     scores: list[tuple[int, Readback[list[TokenScore]]]] = field(default_factory=list)  # seq_id
@@ -49,9 +58,11 @@ class Executor:
         stores: DeviceStores,
         mover: Mover,
         sampling: BatchSampler,
+        drafter: Drafter | None = None,
     ) -> None:
         self._model = model
-        self._forward = forward
+        self._forward = drafter.beside(forward) if drafter else forward
+        self._drafter = drafter
         self._kernel_progress = kernel_progress
         self._builder = builder
         self._stores = stores
@@ -76,6 +87,8 @@ class Executor:
     def forward(self, plan: StepPlan) -> Ticket:
         self._update_samplers(plan)
         if work := plan.work:
+            if self._drafter:
+                self._drafter.catch_up(work.catch_ups)
             self._stores.spread(work.spreads)
             self._mover.export(work.exports)
             self._stores.copy(work.copies)
@@ -92,7 +105,9 @@ class Executor:
         """It waits only for grammars' masks, which need the earlier steps' tokens on the host."""
         if (logits := ticket.logits) is not None:
             ticket.logits = None
-            ticket.sampled = self._sampling.sample(logits, ticket.samplers, ticket.drafts)
+            ticket.sampled = self._sampling.sample(
+                logits, ticket.samplers, ticket.drafts, ticket.drafted
+            )
         if self._stores.device.type == "cuda":
             ticket.done = torch.cuda.current_stream().record_event()
 
@@ -117,12 +132,14 @@ class Executor:
         sampling = [step for step in inputs if step.logits_policy is not None]
         ticket.samplers = [self._samplers[step.metadata.seq_id] for step in sampling]
         self._sampling.prepare(ticket.samplers)
+        if self._drafter:
+            self._drafter.begin(plan)
+        if any(step.metadata.drafts for step in sampling):
+            self._draft(sampling, ticket)
         if plan.decodes == len(inputs):
-            batch = self._builder.decodes(inputs, self._sampling.last_tokens)
+            batch = self._builder.decodes(inputs, self._sampling.last_tokens, ticket.drafted)
             ticket.logits = self._model.logits(self._forward(batch))
             return
-        if any(step.metadata.drafts for step in sampling):
-            ticket.drafts = [s.input_ids[len(s.input_ids) - s.metadata.drafts :] for s in sampling]
         hidden: list[Tensor] = []
         if computed := [step for step in inputs if step.input_ids]:
             hidden.append(self._decode(computed, ticket))
@@ -131,11 +148,18 @@ class Executor:
         if sampling:
             ticket.logits = self._model.logits(hidden[0] if len(hidden) == 1 else torch.cat(hidden))
 
+    def _draft(self, sampling: Sequence[DecodeInput], ticket: Ticket) -> None:
+        ticket.drafts = [step.input_ids[1:] if step.metadata.drafts else [] for step in sampling]
+        if places := [place for place, drafts in enumerate(ticket.drafts) if DRAFTED in drafts]:
+            assert self._drafter is not None
+            inputs, samplers = [sampling[n] for n in places], [ticket.samplers[n] for n in places]
+            ticket.drafted = self._drafter.draft(inputs, samplers)
+
     def _decode(self, inputs: Sequence[DecodeInput], ticket: Ticket) -> Tensor:
         """The pass through the decoder. Returns the hidden states that are sampled from."""
         last_tokens = self._sampling.last_tokens
         if all(map(_only_samples, inputs)):
-            return self._forward(self._builder.decodes(inputs, last_tokens))
+            return self._forward(self._builder.decodes(inputs, last_tokens, ticket.drafted))
         # The tokens whose hidden states are wanted: to sample from, then to keep, then to score.
         ends = list(zip(inputs, accumulate(len(step.input_ids) for step in inputs), strict=True))
         wanted: list[int] = []
@@ -153,7 +177,7 @@ class Executor:
                 scored.append((step.metadata, slice(len(wanted), len(wanted) + count)))
                 wanted += range(first, first + count)
 
-        hidden = self._forward(self._builder.batch(inputs, wanted, last_tokens))
+        hidden = self._forward(self._builder.batch(inputs, wanted, last_tokens, ticket.drafted))
         if kept:
             self._stores.hidden.rows[self._stores.index([*kept])] = hidden[sampled:][: len(kept)]
         for metadata, rows in scored:
@@ -171,6 +195,7 @@ class Executor:
 
 
 def _only_samples(step: DecodeInput) -> bool:
-    """As a decode does: from its one token, with nothing to keep or to score."""
+    """As a decode does: from its one token and any drafts, with nothing to keep or to score."""
     extras = step.metadata.keep_hidden or step.metadata.score_targets
-    return len(step.input_ids) == 1 and step.logits_policy is not None and not extras
+    single = len(step.input_ids) == 1 + step.metadata.drafts
+    return single and step.logits_policy is not None and not extras

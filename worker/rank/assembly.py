@@ -20,7 +20,7 @@ from kvmesh.worker.distributed.collectives import SingleRank, TorchCollectives
 from kvmesh.worker.distributed.placement import RankPlacement
 from kvmesh.worker.distributed.topology import Topology
 from kvmesh.worker.executor.batching import BatchBuilder
-from kvmesh.worker.kernels.interface import Batch, Forward, Kernels
+from kvmesh.worker.kernels.interface import Forward, Kernels
 from kvmesh.worker.kernels.select import select_kernels
 from kvmesh.worker.models import inspect_model
 from kvmesh.worker.models.drafted import Drafted
@@ -56,6 +56,7 @@ class Assembly:
     kernels: Kernels
     topology: Topology
     forward: Forward
+    accelerate: Callable[[Forward], Forward]  # for a drafter's passes; it is collective
     builder: BatchBuilder
     stores: DeviceStores
     layout: CacheLayout
@@ -158,18 +159,18 @@ class _Assembler:
         limits = self._limits(longest, depth)
         stores, builder = self._stores(pool), self._builder(limits)
 
-        def eager(batch: Batch) -> torch.Tensor:
-            return model.forward(batch, stores.lanes)
+        def accelerate(forward: Forward) -> Forward:
+            if config.enforce_eager:
+                return forward
+            return self._kernels.accelerate(forward, builder.tables, limits.decode_rows)
 
-        forward: Forward = eager
-        if not config.enforce_eager:
-            forward = self._kernels.accelerate(eager, builder.tables, limits.decode_rows)
         return Assembly(
             model=model,
             files=self._files,
             kernels=self._kernels,
             topology=self._topology,
-            forward=forward,
+            forward=accelerate(lambda batch: model.forward(batch, stores.lanes)),
+            accelerate=accelerate,
             builder=builder,
             stores=stores,
             layout=layout,

@@ -1,4 +1,4 @@
-"""Gives a loaded rank what it needs to run steps: lower tiers, transfers and a sampler."""
+"""Gives a loaded rank what it needs to run steps: lower tiers, transfers, a sampler, a drafter."""
 
 import tempfile
 from collections.abc import Callable
@@ -7,9 +7,13 @@ from functools import partial
 from pathlib import Path
 
 from kvmesh.worker.cache.work import Report
+from kvmesh.worker.executor.drafters.base import Drafter
+from kvmesh.worker.executor.drafters.head import HeadDrafter
+from kvmesh.worker.executor.drafters.model import ModelDrafter
 from kvmesh.worker.executor.executor import Executor
 from kvmesh.worker.rank.assembly import Assembly
 from kvmesh.worker.sampling.batch import create_batch_sampler
+from kvmesh.worker.sampling.interface import BatchSampler
 from kvmesh.worker.transfer.mover import Mover
 from kvmesh.worker.transfer.storage import RankStorage
 from kvmesh.worker.transfer.tiers.disk.folder import CacheFolder
@@ -49,6 +53,22 @@ def open_executor(
             parts.limits.max_seqs,
         )
     resources.callback(sampling.close)
+    drafter = _open_drafter(parts, sampling)
     return Executor(
-        model, parts.forward, kernels.progress, parts.builder, parts.stores, mover, sampling
+        model,
+        parts.forward,
+        kernels.progress,
+        parts.builder,
+        parts.stores,
+        mover,
+        sampling,
+        drafter,
     )
+
+
+def _open_drafter(parts: Assembly, sampling: BatchSampler) -> Drafter | None:
+    """Collective."""
+    if parts.speculation is None or (model := parts.speculation.model) is None:
+        return None
+    kind = HeadDrafter if parts.speculation.method == "mtp" else ModelDrafter
+    return kind(model, parts.builder, sampling, parts.stores, parts.limits, parts.accelerate)

@@ -21,6 +21,8 @@ from kvmesh.worker.inbox import Inbox
 from kvmesh.worker.rank.assembly import Assembly
 from kvmesh.worker.rank.control import FollowerLinks
 from kvmesh.worker.scheduler.scheduler import Scheduler
+from kvmesh.worker.speculative.pace import Pace
+from kvmesh.worker.speculative.speculator import Speculator, proposers_for
 from kvmesh.worker.transfer.peers.borrowing import Borrowing
 from kvmesh.worker.transfer.peers.handler import PeerHandler
 from kvmesh.worker.transfer.peers.lending import Lending
@@ -42,8 +44,15 @@ class Leader:
         catalog: Catalog | None,
     ) -> None:
         saves = min(max(2, _SAVE_BYTES_IN_FLIGHT // parts.block_bytes), _MOST_SAVES_IN_FLIGHT)
-        cache = BlockCache(parts.layout, parts.device_pool, parts.host_pool, saves * bool(catalog))
-        scheduler = Scheduler(cache, parts.limits, executor.add)
+        late, drafting = range(0), None
+        if speculation := parts.speculation:
+            proposers, pace = proposers_for(speculation.method), Pace(placement.device)
+            drafting = Speculator(proposers, speculation.most_tokens, pace)
+            if speculation.method == "draft_model":
+                late = range(speculation.first_lane, len(parts.model.lanes))
+        pools = parts.device_pool, parts.host_pool
+        cache = BlockCache(parts.layout, *pools, saves * bool(catalog), late_lanes=late)
+        scheduler = Scheduler(cache, parts.limits, executor.add, drafting)
         scans, lock = Scans(cache.clock), threading.RLock()
         borrowing, lending = Borrowing(cache, inbox, peers), Lending(scheduler, inbox, lock)
         handler = PeerHandler(scheduler, scans, borrowing)

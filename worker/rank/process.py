@@ -183,6 +183,7 @@ class Rank:
             dtype=str(parts.kernels.dtype).removeprefix("torch."),
             kernels=parts.kernels.description,
             quantization=parts.quantization,
+            speculation=parts.speculation.method if parts.speculation else None,
             store_id=folder.store_id if folder else None,
             model=ServedModel.of(
                 self._config.model_name, parts.layout.format.fingerprint, parts.files.text.hashes()

@@ -4,8 +4,9 @@ All of that is queued on the device. The host waits only for a stage that needs 
 """
 
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
+from functools import cache, partial
 from pathlib import Path
 from typing import cast
 
@@ -54,7 +55,7 @@ EDITS: tuple[type[Edit], ...] = (
     GrammarMask,
 )
 
-_CACHED_LINEUPS = 16  # a step with drafts has one for each position
+_CACHED_LINEUPS = 128  # a step with drafts has one for each position
 
 
 def create_batch_sampler(
@@ -89,6 +90,7 @@ class _Lineup:
     step: Part
     edits: list[tuple[Edit, Part, Apply]]
     choose: Choose
+    guess: Callable[[], Choose]  # bound when it is first needed
     scored: Part
     followed: list[SequenceSampler]  # a stage of theirs needs the latest token on the host
     policies: Counter[LogitsReturnPolicy]
@@ -104,6 +106,7 @@ class ShardedSampler:
         self._edits = [kind(scan, self._state) for kind in EDITS]
         self._exchange = CandidateExchange(scan, collectives)
         self._chooser = Chooser(self._exchange, self._state, self.counts)
+        self._guesser = Chooser(self._exchange, self._state, PolicyCounts())
         self._matchers = Matchers(model_folder, shard.vocab_size, shard.device.type != "cpu")
         self._lineups: dict[tuple[SequenceSampler, ...], _Lineup] = {}
         self._latest: Round | None = None
@@ -154,11 +157,22 @@ class ShardedSampler:
         logits: Tensor,
         samplers: Sequence[Sampler],
         drafts: Sequence[Sequence[int]] | None = None,
+        drafted: Tensor | None = None,
     ) -> Readback[list[Sampled]]:
         own = cast(Sequence[SequenceSampler], samplers)
         if drafts is not None and any(drafts):
-            return self._verify(logits, own, drafts)
+            return self._verify(logits, own, drafts, drafted)
         return self._round(logits, self._lineup(own), None)[0]
+
+    @torch.inference_mode()
+    def guess(self, logits: Tensor, samplers: Sequence[Sampler], ahead: int) -> Tensor:
+        lineup = self._lineup(cast(Sequence[SequenceSampler], samplers))
+        logits = self._unpadded(logits.float())
+        with self._state.looking_ahead(lineup.step, ahead):
+            for edit, part, apply in lineup.edits:
+                if not any(edit.needs_tokens(sampler.params) for sampler in part.samplers):
+                    apply(logits)
+            return lineup.guess()(logits).select(1, 2).int()
 
     @torch.inference_mode()
     def score(self, logits: Tensor, targets: Sequence[int], top: int) -> Readback[list[TokenScore]]:
@@ -172,14 +186,18 @@ class ShardedSampler:
     def close(self) -> None:
         self._matchers.close()
 
+    def _unpadded(self, logits: Tensor) -> Tensor:
+        if self._first_padding < len(self._shard.ids):
+            logits[:, self._first_padding :].fill_(-torch.inf)
+        return logits
+
     def _round(
         self, logits: Tensor, lineup: _Lineup, counted: Tensor | None
     ) -> tuple[Round, Tensor]:
         """One token for each sampler, which moves on where `counted`. Also returns the picks."""
         logits, scored = logits.float(), lineup.scored
         raw = logits.index_select(0, scored.place_index) if scored.places else None
-        if self._first_padding < len(self._shard.ids):
-            logits[:, self._first_padding :].fill_(-torch.inf)
+        self._unpadded(logits)
         _catch_up(lineup.followed)
         for _, _, apply in lineup.edits:
             apply(logits)
@@ -200,12 +218,19 @@ class ShardedSampler:
         return self._latest, picks
 
     def _verify(
-        self, logits: Tensor, samplers: Sequence[SequenceSampler], drafts: Sequence[Sequence[int]]
+        self,
+        logits: Tensor,
+        samplers: Sequence[SequenceSampler],
+        drafts: Sequence[Sequence[int]],
+        drafted: Tensor | None,
     ) -> Rounds:
         """A round for each position, among the samplers whose drafts reach it."""
         upload, lengths = self._shard.upload, np.array([len(draft) for draft in drafts])
         starts = np.cumsum(lengths + 1) - lengths - 1
-        expected = upload([token for draft in drafts for token in (*draft, -1)], np.float32)
+        tokens = np.array([token for draft in drafts for token in (*draft, np.nan)], np.float32)
+        expected = upload(tokens, np.float32)
+        if drafted is not None:
+            expected.index_copy_(0, upload(np.flatnonzero(tokens < 0), np.int64), drafted.float())
         alive = torch.ones(len(samplers), dtype=torch.bool, device=logits.device)
         rounds = []
         for depth in range(lengths.max() + 1):
@@ -221,6 +246,8 @@ class ShardedSampler:
             agreed = picks[:, 0].isfinite() & (picks[:, 2] == expected.index_select(0, rows))
             alive.index_copy_(0, index, counted & agreed)
             rounds.append((places, readback))
+            if self._exchange.scan.may_read and not alive.numpy().any():
+                break
         return Rounds(rounds)
 
     def _lineup(self, samplers: Sequence[SequenceSampler]) -> _Lineup:
@@ -244,7 +271,8 @@ class ShardedSampler:
         scored = [place for place, each in enumerate(samplers) if each.params.logprobs is not None]
         policies = Counter(sampler.policy for sampler in samplers)
         choose = self._chooser.bind(step)
-        return _Lineup(step, edits, choose, step.narrow(scored), followed, policies)
+        guess = cache(partial(self._guesser.bind, step))
+        return _Lineup(step, edits, choose, guess, step.narrow(scored), followed, policies)
 
     def _by_edit(self, step: Part) -> Iterator[tuple[Edit, Part]]:
         """The edits that any of the samplers has, in order, each with those that have it."""

@@ -32,6 +32,12 @@ class GrammarState:
         if self._pending is None:  # else a job shared with other sequences waits for the matcher
             self._matcher.cancel()
 
+    def forced(self) -> list[int]:
+        """The next mask would find these first, and allow only the first of them."""
+        if self._pending is not None or self._matcher.exception():
+            return []
+        return self._matcher.result().compute_ff_tokens()
+
     def accept(self, token: int) -> bool:
         """Move on past a token, and say whether nothing can follow it."""
         self._pending = None

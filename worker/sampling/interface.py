@@ -44,6 +44,9 @@ class Sampler(Protocol):
     def ready(self) -> bool:
         """False while its grammar is still being built, away from the step loop."""
 
+    def forced(self) -> list[int]:
+        """The next tokens that its grammar leaves no choice of. Only with no step in flight."""
+
 
 class Sampled(Struct, gc=False):
     """What one sequence gained in one step."""
@@ -102,11 +105,20 @@ class BatchSampler(Protocol):
         logits: "Tensor",
         samplers: Sequence[Sampler],
         drafts: Sequence[Sequence[int]] | None = None,
+        drafted: "Tensor | None" = None,
     ) -> Readback[list[Sampled]]:
         """Sample from this rank's [n, shard], which may be overwritten, and move the samplers on.
 
         Sampler i has 1 + len(drafts[i]) consecutive rows. A row counts only while all the samples
         before it equalled their drafts. Sampling a sequence past its end harms no other.
+        `drafted` are tokens on the device, which stand in for the negative ids of `drafts`.
+        """
+
+    def guess(self, logits: "Tensor", samplers: Sequence[Sampler], ahead: int) -> "Tensor":
+        """int32 [n] on the device: what `sample` would give `ahead` tokens on. Nothing moves.
+
+        It has that position's noise, so a draft model that nearly agrees draws the same token.
+        Stages that need the tokens in between see none, or are left out.
         """
 
     def score(

@@ -3,7 +3,8 @@
 The host writes a row when a sequence takes it. After that only the device moves it on.
 """
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import cached_property
 
@@ -89,6 +90,12 @@ class RowState:
         self.streams.index_copy_(0, rows, upload(streams.view(np.int64), np.int64))
         self.temperatures.index_copy_(0, rows, upload([[s.temperature] for s in own], np.float32))
         self.filters.index_copy_(0, rows, upload(filters, np.float64))
+
+    @contextmanager
+    def looking_ahead(self, part: Part, tokens: int) -> Iterator[None]:
+        self.positions.index_add_(0, part.row_index, part.ones, alpha=tokens)
+        yield
+        self.positions.index_add_(0, part.row_index, part.ones, alpha=-tokens)
 
     def advance(self, part: Part, tokens: Tensor, counted: Tensor | None) -> None:
         """Move on past int32 `tokens`: all of them, or those for which `counted` is true."""

@@ -50,6 +50,9 @@ class SequenceSampler:
     def ready(self) -> bool:
         return self.grammar is None or self.grammar.ready
 
+    def forced(self) -> list[int]:
+        return self.grammar.forced() if self.grammar else []
+
     def accept(self, token: int, peak: float) -> Sampled:
         """`peak` is not finite if the row held a NaN or an infinity, or allowed no token."""
         grammar = self.grammar

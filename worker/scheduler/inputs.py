@@ -2,7 +2,13 @@
 
 from collections.abc import Sequence
 
-from kvmesh.worker.scheduler.plan import IN_FLIGHT, DecodeInput, KVCacheHandle, StepMetadata
+from kvmesh.worker.scheduler.plan import (
+    DRAFTED,
+    IN_FLIGHT,
+    DecodeInput,
+    KVCacheHandle,
+    StepMetadata,
+)
 from kvmesh.worker.scheduler.sequence import BatchSeq
 
 
@@ -23,15 +29,17 @@ def decode_input(seq: BatchSeq) -> DecodeInput | None:
     )
 
 
-def draft_input(seq: BatchSeq, drafts: Sequence[int]) -> DecodeInput | None:
-    """Its latest token, and then the drafts if there is room for them."""
-    assert seq.table is not None
-    given, end = decode_input(seq), seq.scheduled + 1 + len(drafts)
-    if given is not None and seq.table.reserve(seq.scheduled, end):
-        given.input_ids += drafts
-        given.position_ids += range(seq.scheduled + 1, end)
-        given.metadata.drafts = len(drafts)
-    return given
+def add_drafts(seq: BatchSeq, given: DecodeInput, drafts: Sequence[int]) -> None:
+    """Put as many of them after its latest token as there is room for."""
+    table, start = seq.table, seq.scheduled + 1
+    assert table is not None
+    if not (count := table.reserve_drafts(start, len(drafts))):
+        return
+    given.input_ids += drafts[:count]
+    given.position_ids += range(start, start + count)
+    given.recurrent_state, given.metadata.drafts, seq.verifying = table.state, count, True
+    if drafts[0] == DRAFTED:
+        given.metadata.unseen = seq.tokens(table.late.take(seq.scheduled), seq.scheduled)
 
 
 def prefill_input(seq: BatchSeq, budget: int) -> DecodeInput | None:

@@ -2,8 +2,10 @@
 
 import math
 
+from kvmesh.cluster.protocol.messages import Counters
 from kvmesh.cluster.protocol.request import Delta, Finish
 from kvmesh.worker.sampling.interface import Sampled
+from kvmesh.worker.scheduler.plan import DecodeInput
 from kvmesh.worker.scheduler.sequence import BatchSeq
 
 
@@ -21,6 +23,18 @@ def extend(seq: BatchSeq, sampled: Sampled) -> Delta:
         finish = Finish.LENGTH
     seq.out += tokens
     return Delta(seq.request.request_id, seq.choice, tokens, finish, scores, None, None, error)
+
+
+def count_drafts(given: DecodeInput, sampled: Sampled, delta: Delta, counters: Counters) -> None:
+    """Note in the delta and the counters what became of the input's drafts."""
+    drafts, gained = given.input_ids[1:], len(delta.tokens)
+    # A sequence that ends does so on a token of its own, which may yet equal its draft.
+    on_a_draft = gained < len(sampled.tokens) or delta.tokens[-1:] == drafts[gained - 1 : gained]
+    delta.accepted_drafts = max(0, gained - 1 + on_a_draft)
+    delta.rejected_drafts = len(drafts) - delta.accepted_drafts
+    counters.drafts += 1
+    counters.draft_tokens += len(drafts)
+    counters.accepted_draft_tokens += delta.accepted_drafts
 
 
 def first_delta(seq: BatchSeq, sampled: Sampled | None) -> Delta:

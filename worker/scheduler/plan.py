@@ -30,6 +30,7 @@ class StepMetadata(Struct, array_like=True, gc=False):
     score_targets: list[int] | None = None  # tokens to score, one for each position
     score_skip: int = 0  # positions before the first of those
     score_top: int = 0
+    unseen: list[int] | None = None  # the tokens before `input_ids` that the draft model lacks
 
 
 class DecodeInput(Struct, array_like=True, gc=False):
@@ -69,8 +70,8 @@ class StepPlan(Struct, omit_defaults=True):
     started: list[tuple[int, int]] = []  # sequences that take a row, and that row
     work: CacheWork = field(default_factory=CacheWork)
     table_writes: list[TableWrite] = []
-    inputs: list[DecodeInput] = []  # single tokens, then longer chunks, then those with none
-    decodes: int = 0  # how many of those have one token to sample from, and nothing else to do
+    inputs: list[DecodeInput] = []  # single tokens and drafts, then chunks, then those with none
+    decodes: int = 0  # how many of those only sample, from one token and its drafts
 
 
 class StepResult(Struct):

@@ -1,7 +1,8 @@
 """Chooses each step's work, and commits its results, with several steps in flight between the two.
 
-One token budget is filled with decodes first, then prefill chunks, then new sequences. When blocks
-run out the latest sequence is preempted: what it computed stays cached, and it resumes from there.
+One token budget is filled with decodes first, then prefill chunks, then new sequences, and last
+drafts. When blocks run out the latest sequence is preempted: what it computed stays cached, and it
+resumes from there.
 
 A sequence keeps its row and its blocks until its last step has been committed, even if it ends
 sooner. Tokens that are sampled after its end are dropped.
@@ -24,11 +25,12 @@ from kvmesh.worker.cache.blocks import BlockCache
 from kvmesh.worker.cache.fetch import Fetcher
 from kvmesh.worker.cache.meter import Meter
 from kvmesh.worker.cache.work import milestone
-from kvmesh.worker.sampling.interface import Sampler
+from kvmesh.worker.sampling.interface import Sampled, Sampler
 from kvmesh.worker.scheduler.admission import Admission, Verdict
-from kvmesh.worker.scheduler.inputs import decode_input, draft_input, prefill_input
+from kvmesh.worker.scheduler.drafting import Drafting
+from kvmesh.worker.scheduler.inputs import add_drafts, decode_input, prefill_input
 from kvmesh.worker.scheduler.limits import Limits
-from kvmesh.worker.scheduler.outputs import extend, first_delta
+from kvmesh.worker.scheduler.outputs import count_drafts, extend, first_delta
 from kvmesh.worker.scheduler.plan import DecodeInput, NewRequest, NewSequence, StepPlan, StepResult
 from kvmesh.worker.scheduler.sequence import BatchSeq
 
@@ -37,15 +39,13 @@ _MOST_HEAD_START = 60.0
 
 _by_turn = attrgetter("turn")
 
-# Guesses at most that many tokens after a sequence's committed ones.
-Proposer = Callable[[BatchSeq, int], Sequence[int]]
-
 
 @dataclass
 class _Step:
     plan: StepPlan
     budget: int  # tokens that it still has room for
     inputs: list[tuple[BatchSeq, DecodeInput]] = field(default_factory=list)
+    decodes: list[tuple[BatchSeq, DecodeInput]] = field(default_factory=list)  # among those
     started: float = 0.0
 
 
@@ -55,7 +55,7 @@ class Scheduler:
         cache: BlockCache,
         limits: Limits,
         new_samplers: Callable[[NewRequest], Sequence[Sampler]],
-        proposer: Proposer | None = None,
+        drafting: Drafting | None = None,
     ) -> None:
         self.cache = cache
         self.limits = limits
@@ -65,11 +65,10 @@ class Scheduler:
         self.running: list[BatchSeq] = []  # both in the order of their turns
         self.waiting: list[BatchSeq] = []
         self._new_samplers = new_samplers
-        # A recurrent state cannot be taken back. So it gets no drafts, and runs only one step
-        # ahead, which feeds it a token that will be committed whatever it is.
-        recurrent = self.admission.recurrent
-        self._proposer = None if recurrent else proposer
-        self._lookahead = 0 if self._proposer else 1 if recurrent else limits.depth
+        self._drafting = drafting or Drafting()
+        # A recurrent state cannot be taken back. So it runs only one step ahead, which feeds it a
+        # token that will be committed whatever it is.
+        self._lookahead = 1 if self.admission.recurrent else limits.depth
         self._seq_ids = count()
         self._rows = list(reversed(range(limits.max_seqs)))
         self._next = StepPlan(1, 0)  # gathers what the ranks have yet to hear
@@ -119,6 +118,7 @@ class Scheduler:
         if seq.finish is not None:
             return
         seq.finish = finish
+        self._drafting.ended(seq)
         if seq.table is None:
             self.admission.unpin(seq)
             self.waiting.remove(seq)
@@ -132,12 +132,12 @@ class Scheduler:
     def clear(self, key: CacheKey | None) -> Iterator[int]:
         """As `BlockCache.clear`. The sequences concerned go on, and leave no blocks."""
         root = root_hash(self.cache.layout.format.fingerprint, key) if key else None
-        ending = (seq for step in self._in_flight for seq, _ in step.inputs if seq.finish)
-        for seq in (*self.running, *self.waiting, *ending):
+        for seq in (*self._holders(), *self.waiting):
             if root in (None, seq.hashes.root):
                 seq.cleared = True
                 if seq.table is not None:
                     seq.table.private = True
+        self._drafting.clear(root)
         return self.cache.clear(root)
 
     def schedule(self) -> StepPlan | None:
@@ -148,19 +148,21 @@ class Scheduler:
         if self._schedule_running(step) or not (step.inputs or self._in_flight):
             self._schedule_waiting(step)
             self.admission.promote_early(self.waiting, len(self.running))
-        plan.work = self.cache.take_work()
+        self._add_drafts(step)
+        plan.work, plan.decodes = self.cache.take_work(), len(step.decodes)
         if not (step.inputs or plan.work or plan.added or plan.removed):
             return None
         if plan.decodes < len(step.inputs):
-            step.inputs.sort(key=lambda entry: len(entry[1].input_ids) or math.inf)
+            step.inputs.sort(key=lambda entry: _sure_tokens(entry[1]) or math.inf)
         plan.inputs, logits = [given for _, given in step.inputs], 0
         for seq, given in step.inputs:
-            assert seq.table is not None
             seq.in_flight += 1
             seq.scheduled += len(given.input_ids)
             if given.logits_policy is not None:
-                seq.logits_idx, logits = logits, logits + 1
-            if seq.table.changed:
+                seq.logits_idx, logits = logits, logits + 1 + given.metadata.drafts
+        # A draft model may yet read the table of one that sits out, whose sealing changed it.
+        for seq in self._holders() if plan.work.catch_ups else (seq for seq, _ in step.inputs):
+            if seq.table and seq.table.changed:
                 plan.table_writes += seq.table.writes()
         plan.committed = plan.number - 1 - len(self._in_flight)
         step.started = self.cache.clock.monotonic()
@@ -171,43 +173,12 @@ class Scheduler:
     def commit(self, result: StepResult) -> None:
         """Take in the result of the oldest step in flight."""
         step, sampled = self._in_flight.popleft(), iter(result.sampled)
-        counters, prefilled, generated = self.cache.counters, 0, 0
+        counters, prefilled = self.cache.counters, 0
         for seq, given in step.inputs:
-            table, tokens = seq.table, None if given.logits_policy is None else next(sampled)
-            assert table is not None
-            drafts, checkpoint = given.metadata.drafts, False
-            seq.in_flight -= 1
-            seq.pos += len(given.input_ids) - drafts
-            if not seq.in_flight:
-                seq.logits_idx = -1
-            if seq.prefilling:
-                prefilled += len(given.input_ids)
-                checkpoint = seq.pos in seq.checkpoints
-                seq.checkpoints.discard(seq.pos)
-                seq.prefilling = seq.pos < seq.known
-                if seq.prompt_scores is not None:
-                    seq.prompt_scores += result.scores.get(seq.seq_id, ())
-            if seq.finish is not None:
-                if not seq.in_flight:
-                    self._ending -= 1
-                    self._remove(seq)
-                continue
-            finish = None
-            if not seq.prefilling:
-                delta = (
-                    extend(seq, tokens) if tokens and seq.announced else first_delta(seq, tokens)
-                )
-                self._deltas.append((seq, delta))
-                generated, finish = generated + len(delta.tokens), delta.finish
-            if drafts:  # those that were accepted are computed already
-                seq.pos = seq.scheduled = max(seq.pos, seq.known - 1)
-                table.unreserve(seq.pos)
-            if checkpoint or seq.pos >= table.next_event:
-                seq.hash_output()
-                table.advance(seq.pos, checkpoint)
-            if finish is not None:
-                self.end(seq, finish)
-        counters.generated_tokens += generated
+            prefilled += seq.prefilling * len(given.input_ids)
+            if seq.prefilling and seq.prompt_scores is not None:
+                seq.prompt_scores += result.scores.get(seq.seq_id, ())
+            self._commit(seq, given, None if given.logits_policy is None else next(sampled))
         counters.steps += bool(step.inputs)
         counters.prefill_tokens += prefilled
         # The device began this step only when it had done the one before.
@@ -215,6 +186,7 @@ class Scheduler:
         self._committed_at = self.cache.clock.monotonic()
         if any(given.input_ids for _, given in step.inputs):
             self.meter.stepped(prefilled, self._committed_at - began)
+            self._drafting.stepped(step.plan, self._committed_at - began)
 
     def take_deltas(self) -> list[tuple[BatchSeq, Delta]]:
         deltas, self._deltas = self._deltas, []
@@ -235,10 +207,53 @@ class Scheduler:
             counters=copy(cache.counters),
         )
 
+    def _holders(self) -> list[BatchSeq]:
+        """The sequences that have blocks: those that run, and those that are ending."""
+        ending = (seq for step in self._in_flight for seq, _ in step.inputs if seq.finish)
+        return [*self.running, *ending]
+
+    def _commit(self, seq: BatchSeq, given: DecodeInput, sampled: Sampled | None) -> None:
+        table, drafts, checkpoint, finish = seq.table, given.metadata.drafts, False, None
+        assert table is not None
+        seq.in_flight -= 1
+        seq.pos += _sure_tokens(given)
+        if not seq.in_flight:
+            seq.logits_idx = -1
+        if seq.prefilling:
+            checkpoint = seq.pos in seq.checkpoints
+            seq.checkpoints.discard(seq.pos)
+            seq.prefilling = seq.pos < seq.known
+        if seq.finish is None and not seq.prefilling:
+            delta = extend(seq, sampled) if sampled and seq.announced else first_delta(seq, sampled)
+            if sampled and drafts:
+                count_drafts(given, sampled, delta, self.cache.counters)
+            self._drafting.gained(seq, delta.tokens, drafts)
+            self._deltas.append((seq, delta))
+            self.cache.counters.generated_tokens += len(delta.tokens)
+            finish = delta.finish
+        if drafts:  # those that were accepted are computed already
+            accepted = max(0, seq.known - 1 - seq.pos)
+            seq.pos = seq.scheduled = seq.pos + accepted
+            seq.verifying = False
+            table.settle_drafts(seq.pos, accepted)
+        if seq.finish is not None:
+            if not seq.in_flight:
+                self._ending -= 1
+                self._remove(seq)
+            return
+        if checkpoint or seq.pos >= table.next_event:
+            seq.hash_output()
+            table.advance(seq.pos, checkpoint)
+        if finish is not None:
+            self.end(seq, finish)
+
     def _schedule_running(self, step: _Step) -> bool:
         """False if blocks are short, so that no new sequence should start."""
         unserved, enough, lookahead = dict.fromkeys(self.running), True, self._lookahead
+        waiting = self._drafting.waiting(self.running) if self._in_flight else ()
         for seq in sorted(self.running, key=attrgetter("prefilling")):
+            if seq.verifying or seq in waiting:
+                continue
             if (ahead := seq.in_flight) and (
                 seq.scheduled in seq.checkpoints  # which must be sealed before it is written past
                 if seq.prefilling
@@ -249,7 +264,7 @@ class Scheduler:
                 if self._reserve(seq, step):
                     del unserved[seq]
                     break
-                if ahead or self._ending:
+                if ahead or self._ending or any(other.verifying for other in self.running):
                     return False  # a commit may free what it needs
                 if not (self._unpin_waiting() or self._give_up_next_turns()):
                     if (latest := unserved.popitem()[0]).in_flight:
@@ -285,6 +300,14 @@ class Scheduler:
                 if not (step.budget and self._rows):
                     return
 
+    def _add_drafts(self, step: _Step) -> None:
+        """They take only what is left, of the step's budget and of the blocks."""
+        rows = min(step.budget, self.limits.decode_rows - len(step.inputs))
+        if self.limits.drafts and rows > 0:
+            ready = {seq: given for seq, given in step.decodes if not seq.in_flight}
+            for seq, drafts in self._drafting.propose([*ready], len(step.decodes), rows):
+                add_drafts(seq, ready[seq], drafts)
+
     def _unpin_waiting(self) -> bool:
         """Or sequences that wait could hold the room of those ahead of them for ever."""
         holders = [seq for seq in self.waiting if seq.pinned]
@@ -300,13 +323,8 @@ class Scheduler:
         """Put the sequence's next tokens in the step, if there are blocks for them."""
         if seq.prefilling or not (seq.in_flight or seq.pos < seq.known):
             given = prefill_input(seq, step.budget)
-        elif self._proposer is None:
-            given = decode_input(seq)
-            step.plan.decodes += given is not None
-        else:
-            spare = step.budget - (len(self.running) - len(step.inputs))  # beyond a token for each
-            most = max(0, min(spare, seq.max_tokens - seq.n_gen - 1))
-            given = draft_input(seq, self._proposer(seq, most))
+        elif (given := decode_input(seq)) is not None:
+            step.decodes.append((seq, given))
         if given is None:
             return False
         step.inputs.append((seq, given))
@@ -332,3 +350,7 @@ class Scheduler:
         seq.table.close(seq.pos, written)
         self._rows.append(seq.table.row)
         seq.table, seq.prefilling = None, False
+
+
+def _sure_tokens(given: DecodeInput) -> int:
+    return len(given.input_ids) - given.metadata.drafts

@@ -53,6 +53,7 @@ class BatchSeq:
     table: BlockTable | None = None  # from its start until its last step has been collected
     in_flight: int = 0  # its steps that are not committed yet
     scheduled: int = 0  # the next KV position after those
+    verifying: bool = False  # its step in flight has drafts, so where it goes on is not known yet
     prefilling: bool = False  # it runs, and the tokens that it started with are not all computed
     checkpoints: set[int] = field(default_factory=set)  # positions that others will go on from
     cached_tokens: int | None = None  # set when it first runs

@@ -10,11 +10,12 @@ from kvmesh.cluster.cache.key import NO_KEY, CacheKey
 from kvmesh.cluster.index import BlockIndex, Prompt
 from kvmesh.cluster.protocol.messages import Counters, Snapshot, Update
 from kvmesh.cluster.protocol.request import Finish
-from kvmesh.worker.scheduler.plan import IN_FLIGHT
+from kvmesh.worker.scheduler.plan import DRAFTED, IN_FLIGHT
 from tests.support.groups import request
 from tests.support.symbolic import (
     BLOCK,
     MODELS,
+    Scripted,
     SymbolicGroup,
     expected_output,
     expected_scores,
@@ -40,15 +41,17 @@ def random_request(rng, history, longest):
     return replace(made, resume_at=rng.choice([None, rng.randint(0, len(prompt))]))
 
 
-def guesser(seed):
-    """A proposer that is right for a random number of tokens."""
+def guesser(seed, modelled):
+    """Drafts that are right for a random number of tokens, or a draft model's, or none."""
     rng = random.Random(seed)
 
-    def propose(seq, most):
+    def guess(seq, most):
+        if modelled and rng.random() < 0.8:
+            return [DRAFTED] * rng.choice([0, 0, 1, 3, BLOCK])
         drafts = expected_output(seq.request, seq.choice)[seq.n_gen :][: rng.randint(0, 2 * BLOCK)]
-        return [token + (rng.random() < 0.2) for token in [*drafts, 0][:most]]
+        return [token + (rng.random() < 0.2) for token in [*drafts, 0]]
 
-    return propose
+    return Scripted(guess, lambda: rng.random() < 0.5)
 
 
 def churn(model, seed, between_steps=lambda group: None, **options):
@@ -81,12 +84,15 @@ def churn(model, seed, between_steps=lambda group: None, **options):
 
 @pytest.mark.parametrize("model", MODELS)
 @pytest.mark.parametrize(
-    ("depth", "drafts"), [(1, False), (2, False), (4, False), (1, True), (2, True)]
+    ("depth", "drafts"),
+    [(1, None), (2, None), (4, None), (1, "text"), (2, "text"), (1, "mixed"), (2, "recurrent")],
 )
 def test_answers_are_right_and_nothing_leaks(model, depth, drafts):
+    """`drafts` come from a text, or from a draft model of that kind."""
     seen, deepest, finishes, inputs = Counters(), 0, set(), []
     for seed in range(8):
-        group, seqs, _ = churn(model, seed, depth=depth, proposer=guesser(seed) if drafts else None)
+        drafting = drafts and guesser(seed, drafts != "text")
+        group, seqs, _ = churn(model, seed, depth=depth, drafting=drafting, draft_model=drafts)
         group.audit_at_rest()
         deepest = max(deepest, *(plan.number - plan.committed for plan in group.plans))
         finishes |= {seq.finish for seq in seqs}
@@ -103,10 +109,9 @@ def test_answers_are_right_and_nothing_leaks(model, depth, drafts):
                 assert result.prompt_scores == expected_scores(seq.request)
         for name in Counters.__struct_fields__:
             setattr(seen, name, getattr(seen, name) + getattr(group.counters, name))
-    speculates = drafts and model != "recurrent"
     assert (deepest, finishes) == (depth, {Finish.STOP, Finish.LENGTH, Finish.CANCELLED})
-    assert any(step.input_ids == [IN_FLIGHT] for step in inputs) == (depth > 1 and not speculates)
-    assert any(step.metadata.drafts for step in inputs) == speculates
+    assert any(step.input_ids == [IN_FLIGHT] for step in inputs) == (depth > 1)
+    assert (seen.draft_tokens > seen.accepted_draft_tokens > 0) == bool(drafts)
     assert seen.preemptions and seen.pending_logit_hits and seen.evictions
     assert seen.host_hit_tokens and seen.disk_hit_tokens and seen.failed_transfers
 

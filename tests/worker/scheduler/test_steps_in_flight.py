@@ -9,7 +9,7 @@ from kvmesh.cluster.cache import hashing
 from kvmesh.cluster.protocol.request import Finish
 from kvmesh.worker.scheduler.plan import IN_FLIGHT
 from tests.support.groups import request
-from tests.support.symbolic import BLOCK, MODELS, SymbolicGroup, expected_output, text
+from tests.support.symbolic import BLOCK, MODELS, Scripted, SymbolicGroup, expected_output, text
 
 B = BLOCK
 
@@ -76,9 +76,9 @@ def test_a_step_gives_its_accepted_drafts_and_gives_back_the_blocks_of_the_other
     truth = expected_output(made, 0)
 
     def propose(seq, most):
-        return [*truth[seq.n_gen :][:right], *[99] * 2 * B][: min(most, 2 * B)]
+        return [*truth[seq.n_gen :][:right], *[99] * 2 * B]
 
-    group = SymbolicGroup(proposer=propose)
+    group = SymbolicGroup(drafting=Scripted(propose))
     (seq,) = group.submit(made)
     while group.step() and seq.active:
         assert group.load().blocks.leased == -(-seq.pos // B)
