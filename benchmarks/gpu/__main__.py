@@ -30,13 +30,20 @@ _ATTENTION_TESTS = {
     "float16": "not float32 and not bfloat16",
     "bfloat16": "bfloat16",
 }
-_CHECKS = ("checks.logits", "checks.int8_logits", "checks.fp8_logits", "checks.two_groups")
+_CHECKS = (
+    "checks.logits",
+    "checks.int8_logits",
+    "checks.fp8_logits",
+    "checks.two_groups",
+    "speculation.same_text",
+)
 # In this order, each with the card to itself.
 _ALONE = (
     "speed.card",
     "speed.engine",
     "attention.decode",
     "products.quantized",
+    "speculation.speed",
     "speed.int8_engine",
     "speed.host_tier",
     "speed.gateway",

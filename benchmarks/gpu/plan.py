@@ -108,6 +108,10 @@ class Plan:
         return (self.context - self.output) * 7 // 8
 
     @property
+    def speculating_users(self) -> list[int]:
+        return sorted({1, min(16, self.users // 2), self.users})
+
+    @property
     def model(self) -> Path:
         return self.folder / "model"
 

@@ -68,6 +68,12 @@ def speed_table(plan: Plan, samples: Mapping[str, list[float]]) -> str:
         load = f"a feed-forward's product by {code} weights, {tokens:,} at once"
         return Row(load, times, "µs", [], ratio(name, f"product plain {tokens}"), goal, "16 bits")
 
+    def speculation_row(name: str, count: int, load: str, goal: float) -> Row:
+        ours = f"speculation {name} {count}"
+        gain = ratio(ours, f"speculation off {count}")
+        title = f"ngram, {count} user{'s' * (count > 1)}, {load}"
+        return Row(title, samples.get(ours, []), "tokens/s", [], gain, goal, "no speculation")
+
     shape, users, context, prefill = plan.shape, plan.users, plan.context, plan.prefill
     single, batch = (shape.decode_bytes(count, context) / count for count in (1, users))
     operations = shape.prefill_operations(prefill) / prefill
@@ -76,6 +82,11 @@ def speed_table(plan: Plan, samples: Mapping[str, list[float]]) -> str:
         engine_row("batch", f"decode, {users} users at {context:,}", "bandwidth", batch, 0.7),
         beside_batch("int8", "the same, with int8 KV", 1.3),
         beside_batch("shared", f"the same, with {plan.shared_context:,} tokens shared", 1.3),
+        *(speculation_row("ngram", n, "nothing repeats", 0.95) for n in plan.speculating_users),
+        *(
+            speculation_row("predicted", n, "every draft right", 2.5 if n == 1 else 1.0)
+            for n in plan.speculating_users[:-1]
+        ),
         reading_row("auto", "16-bit KV"),
         reading_row("int8", "int8 KV"),
         reading_row("fp8", "fp8 KV"),

@@ -15,7 +15,7 @@ def draft_settings(config: GroupSettings) -> GroupSettings:
     asked = config.speculative_config
     assert asked is not None and asked.model is not None
     unset = dict.fromkeys(["tokenizer", "served_model_name", "max_model_len", "speculative_config"])
-    own = {"model": asked.model, "revision": asked.revision, "hf_overrides": {}}
+    own: dict[str, object] = {"model": asked.model, "revision": asked.revision, "hf_overrides": {}}
     return config.model_copy(update=unset | own)
 
 

@@ -6,6 +6,7 @@ from collections.abc import Callable, Sequence
 import torch.nn.functional as F
 from torch import Tensor
 
+from kvmesh.cluster.cache.layout import Lane
 from kvmesh.worker.kernels.interface import PLAIN, Batch, SlotStore, Storage
 from kvmesh.worker.kernels.quantized import same_values
 from kvmesh.worker.models.family import Family
@@ -47,8 +48,8 @@ class Decoder:
         layers = {first_layer + index: family.layer(index) for index in topology.layers}
         title = "loading the draft model" if target else "loading weights"
         scopes = with_bar([f"layers.{index}" for index in topology.layers], title, progress)
-        self._stack: Stack = Stack(shard, layers, scopes, family.final_norm(), first_lane)
-        self.lanes = self._stack.lanes
+        self._stack = Stack(shard, layers, scopes, family.final_norm(), first_lane)
+        self.lanes: tuple[Lane, ...] = self._stack.lanes
 
     def _load_vocabulary(self, shard: WeightSlicer, family: Family) -> tuple[Table, Linear]:
         names, tied = ["embed_tokens", "lm_head"], family.tie_word_embeddings

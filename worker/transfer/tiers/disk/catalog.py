@@ -58,6 +58,9 @@ class Catalog:
         ]
         self._paged = layout.mask_of(LaneKind.PAGED)
         self._states = layout.mask_of(LaneKind.STATE)
+        # A drafter's full lane may follow its target's windows.
+        full = (n for n, rule in enumerate(layout.lanes) if not rule.forgets and rule.layers)
+        self._longest_kept = 1 << next(full, 0)
         self._lanes = lru_cache(1024)(self._lanes_of)
         self._places = lru_cache(1024)(self._places_of)
 
@@ -156,7 +159,7 @@ class Catalog:
         """The blocks that a match may end in, after whole ones that have these lanes."""
         size, some = self._layout.block_size, [n + 1 for n, lanes in enumerate(held) if lanes]
         ends, edges = range(size, size * len(held) + 1, size), {max(some, default=0)}
-        for also in {self._states, ~1}:  # the second finds where prompts branch
+        for also in {self._states, ~self._longest_kept}:  # the second finds where prompts branch
             edges.add(self._layout.resumable(ends, [lanes | also for lanes in held]))
         return edges
 
