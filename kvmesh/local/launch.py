@@ -13,6 +13,7 @@ from types import FrameType
 from kvmesh.cluster.config.serve import ServeConfig
 from kvmesh.cluster.config.sources import with_absolute_paths
 from kvmesh.cluster.model_files.checkpoint import fetch_metadata
+from kvmesh.cluster.model_files.draft_files import draft_settings, naming_draft
 from kvmesh.local.child import PARENT_VARIABLE
 from kvmesh.local.joined_ray import joined_ray
 from kvmesh.local.private_ray import prepare_environment, private_ray, short_temp_folder
@@ -67,6 +68,10 @@ def serve_until_stopped(config: ServeConfig) -> None:
         port = SharedPort(config.host, config.port)
         with terminal.step(f"Reading {config.model_name}"):
             fetch_metadata(config)
+        asked = config.speculative_config
+        if asked and asked.model and asked.num_speculative_tokens != 0:
+            with terminal.step(f"Reading {asked.model}"), naming_draft():
+                fetch_metadata(draft_settings(config))
     stop = StopRequest()
     logs = contextlib.nullcontext() if config.log_level == "debug" else terminal.holding_logs()
     with logs, _working_folder() as folder, _ray(config, folder, terminal):

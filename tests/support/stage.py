@@ -166,6 +166,9 @@ class ScriptedGroup:
         if self._writer is not None and not self._writer.is_closing():
             self._writer.write(data)
 
+    def write_deltas(self, deltas):
+        self._update(deltas=deltas)
+
     def hang_up(self):
         self.sequences = []
         if self._writer is not None:

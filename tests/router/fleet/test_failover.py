@@ -4,9 +4,10 @@ import asyncio
 import random
 
 import pytest
+from msgspec.structs import replace
 
 from kvmesh.cluster.protocol.messages import Cancel, Submit
-from kvmesh.cluster.protocol.request import Finish
+from kvmesh.cluster.protocol.request import Delta, Finish
 from tests.support.stage import Stage, expected, read_all, request, tokens_of, until
 
 
@@ -171,3 +172,21 @@ async def test_no_token_is_lost_or_repeated_whatever_happens(seed):
         await until(
             lambda: not any(stage.registry.router.requests(m.id) for m in stage.registry.ready())
         )
+
+
+async def test_a_prediction_moves_with_its_request_and_drafts_add_up_over_groups():
+    async with Stage() as stage:
+        first = await stage.add("a")
+        (generation,) = await stage.start(first, replace(request("r"), prediction=[1, 2, 9]))
+        first.write_deltas([Delta("r", 0, [1, 2, 3], accepted_drafts=2, rejected_drafts=1)])
+        await until(lambda: generation.unfinished[0])
+        second = await stage.add("b")
+        first.die()
+        await until(lambda: second.received(Submit))
+        (submit,) = second.received(Submit)
+        assert submit.request.prediction == [1, 2, 9]
+        last = Delta(submit.request.request_id, 0, [4, 5], Finish.STOP)
+        second.write_deltas([replace(last, accepted_drafts=1, rejected_drafts=4)])
+        await until(lambda: not generation.unfinished)
+        (delta,) = await read_all(generation)
+        assert (len(delta.tokens), delta.accepted_drafts, delta.rejected_drafts) == (5, 3, 5)
