@@ -3,6 +3,7 @@
 Each takes `tiny_checkpoint`'s overrides, such as a small `vocab_size`, and is shared as it is.
 """
 
+import functools
 import json
 import shutil
 import tempfile
@@ -12,7 +13,7 @@ import torch
 from filelock import FileLock
 from safetensors.torch import load_file, save_file
 
-from tests.support.checkpoints import tiny_checkpoint
+from tests.support.checkpoints import auto_class, tiny_checkpoint
 
 HEADED = ("deepseek_v3", "glm4_moe", "qwen3_next", "qwen3_5_text")
 _RECIPE = 1  # raise it when a change below changes a tensor
@@ -35,6 +36,33 @@ def with_draft_head(family, **overrides):
     The head has the published names. DeepSeek's and GLM's repeat the model's two tables.
     """
     return _derived(tiny_checkpoint(family, **overrides), "head", _add_head)
+
+
+@functools.cache
+def head_reference(folder, tokens):
+    """The target's logits for a tuple of tokens, and the head's, by transformers."""
+    from transformers.modeling_layers import MtpModel
+
+    kind = json.loads((folder / "config.json").read_text())["model_type"]
+    model = auto_class(kind).from_pretrained(
+        folder, dtype=torch.float32, experts_implementation="eager"
+    )
+    text = model.config.get_text_config()
+    text.num_mtp_layers, text.mtp_layer_types = 1, ["full_attention"]
+    text.mtp_mlp_layer_types = ["sparse"]
+    model._keys_to_ignore_on_load_unexpected = ["^mtp", rf"layers\.{text.num_hidden_layers}\."]
+    ids = torch.tensor([tokens])
+    with torch.no_grad():
+        hidden = model.get_decoder()(ids, use_cache=False).last_hidden_state
+        del model.get_decoder().layers[2:]  # it takes its kind of norm from the last layer
+        head = MtpModel.from_pretrained(model)
+        positions = torch.arange(len(tokens))[None]
+        drafted = head.forward_layer(0, shifted(hidden[0])[None], positions, None, input_ids=ids)
+        return model.lm_head(hidden[0]), model.lm_head(drafted[0])
+
+
+def shifted(hidden):
+    return torch.cat([torch.zeros_like(hidden[:1]), hidden[:-1]])
 
 
 def _add_head(tensors, fields, generator):

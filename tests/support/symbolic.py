@@ -119,7 +119,7 @@ class Scripted(Drafting):
 class SymbolicGroup:
     """Background work ends after a random number of steps, and a disk read fails at `failures`.
 
-    The device runs a step at any time between its launch and its collection.
+    The device runs a step at any time between its launch and its collection, which takes `seconds`.
     """
 
     def __init__(
@@ -135,6 +135,7 @@ class SymbolicGroup:
         depth=1,
         drafting=None,
         draft_model=None,
+        seconds=lambda plan: 0.0,
     ):
         lanes = (*MODELS[model], *DRAFT_MODELS.get(draft_model, ()), HIDDEN_LANE)
         self._own, self._late = range(len(MODELS[model])), range(len(MODELS[model]), len(lanes) - 1)
@@ -154,7 +155,7 @@ class SymbolicGroup:
         self.plans = []
         self.stalled = False  # no background work ends
         self._random = random.Random(seed)
-        self._failures = failures
+        self._failures, self._seconds = failures, seconds
         self._memory = {Tier.DEVICE: {}, Tier.HOST: {}, Tier.DISK: {}}  # [lane, slot] -> symbols
         self._owners = {Tier.DEVICE: {}, Tier.HOST: {}}  # page -> lane, slot
         self._pages = {Tier.DEVICE: {}, Tier.HOST: {}}  # [lane, slot] -> pages
@@ -251,6 +252,7 @@ class SymbolicGroup:
         assert (load.running, load.waiting, load.queued_tokens, load.blocks.leased) == (0, 0, 0, 0)
 
     def _run(self, plan):
+        self.clock.now += self._seconds(plan)
         for new in plan.added:
             for each in new.seqs:
                 self._texts[each.seq_id] = _Text(self._seqs[each.seq_id].request, each.choice)

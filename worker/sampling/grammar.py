@@ -33,10 +33,12 @@ class GrammarState:
             self._matcher.cancel()
 
     def forced(self) -> list[int]:
-        """The next mask would find these first, and allow only the first of them."""
+        """The text that must come next, in its usual tokens. A mask allows other spellings too."""
         if self._pending is not None or self._matcher.exception():
             return []
-        return self._matcher.result().compute_ff_tokens()
+        # Asking moves a matcher on, and this rank's masks must stay those of the others.
+        trial = self._matcher.result().deep_copy()
+        return trial.compute_ff_tokens() if trial.compute_ff_bytes() else []
 
     def accept(self, token: int) -> bool:
         """Move on past a token, and say whether nothing can follow it."""

@@ -45,7 +45,7 @@ class Sampler(Protocol):
         """False while its grammar is still being built, away from the step loop."""
 
     def forced(self) -> list[int]:
-        """The next tokens that its grammar leaves no choice of. Only with no step in flight."""
+        """The tokens of any text that its grammar forces next. Only with no step in flight."""
 
 
 class Sampled(Struct, gc=False):

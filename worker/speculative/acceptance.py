@@ -8,8 +8,8 @@ from operator import mul
 
 from kvmesh.worker.speculative.interface import Guess, Prior
 
-_PRIOR_TOKENS = 4.0  # the prior weighs as much as this many judged tokens
-_MEMORY = 0.97  # what a record keeps of itself with each token
+_PRIOR_TOKENS = 3.0  # the prior weighs as much as this many judged tokens
+_MEMORY = 0.98  # what a record keeps of itself with each token
 
 
 class Acceptance:

@@ -20,8 +20,9 @@ _STEADY = 8  # a copy of this many tokens is followed without looking for a bett
 # After an edit, a copy usually goes on within this many tokens: of the reply, and of its source.
 _EDIT_TOKENS = 48
 
-FOUND: Prior = (0.3, 0.2, 0.4, 0.6, 0.8, 0.9, 0.95)
-RESUMED: Prior = (0.5, 0.5, 0.7, 0.85, 0.9, 0.95)
+# About as SmolLM2-360M's replies bear them out, on edits, agents' tasks and chat.
+FOUND: Prior = (0.3, 0.13, 0.45, 0.75, 0.85, 0.93, 0.97)
+RESUMED: Prior = (0.5, 0.35, 0.65, 0.83, 0.9, 0.97)
 
 
 @dataclass(slots=True)

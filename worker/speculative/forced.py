@@ -3,7 +3,7 @@
 from kvmesh.worker.scheduler.sequence import BatchSeq
 from kvmesh.worker.speculative.interface import Guess, Guesser, Prior, Proposer
 
-_SURE: Prior = (0.98,)
+_SURE: Prior = (0.9, 0.97)  # the model may yet spell that text in other tokens
 
 
 class Forced(Proposer):

@@ -10,7 +10,7 @@ _FIXED_ROWS = {"cpu": 8, "cuda": 32}
 _MARGIN = 1.15  # a row must promise this much more than it costs, since both are estimates
 _SUREST = 0.98  # of any guess
 # Steps that all have drafts say little of what drafts cost. After this many, one may go without.
-_STEPS_UNMEASURED = 6
+_STEPS_UNMEASURED = 4
 
 
 class Offer(NamedTuple):

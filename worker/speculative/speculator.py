@@ -31,7 +31,7 @@ _GAIN_ALONE = 1.0
 
 
 def proposers_for(method: Method) -> list[Proposer]:
-    return [kind() for kind in (Forced, Prediction, *_METHODS[method])]
+    return [Forced(), Prediction(), *(kind() for kind in _METHODS[method])]
 
 
 class _Guessing:

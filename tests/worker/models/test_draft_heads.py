@@ -1,7 +1,5 @@
 """MTP heads give the logits of transformers' MTP model, which loads the same files by itself."""
 
-import functools
-import json
 import re
 
 import pytest
@@ -10,40 +8,13 @@ from safetensors.torch import load_file, save_file
 
 from kvmesh.check.footprint import _held_bytes
 from kvmesh.cluster.errors import StartupError
-from tests.support.checkpoints import auto_class, tiny_checkpoint
-from tests.support.drafts import HEADED, with_draft_head
+from tests.support.checkpoints import tiny_checkpoint
+from tests.support.drafts import HEADED, head_reference, shifted, with_draft_head
 from tests.support.models import VOCAB, Stepper, edited_copy, load, on_ranks, random_tokens
 from tests.support.quantized import quantized_copy
 
 MTP = {"method": "mtp"}
 TOKENS = random_tokens(40)
-
-
-@functools.cache
-def reference(folder):
-    """The target's logits for `TOKENS`, and the head's."""
-    from transformers.modeling_layers import MtpModel
-
-    kind = json.loads((folder / "config.json").read_text())["model_type"]
-    model = auto_class(kind).from_pretrained(
-        folder, dtype=torch.float32, experts_implementation="eager"
-    )
-    text = model.config.get_text_config()
-    text.num_mtp_layers, text.mtp_layer_types = 1, ["full_attention"]
-    text.mtp_mlp_layer_types = ["sparse"]
-    model._keys_to_ignore_on_load_unexpected = ["^mtp", rf"layers\.{text.num_hidden_layers}\."]
-    ids = torch.tensor([TOKENS])
-    with torch.no_grad():
-        hidden = model.get_decoder()(ids, use_cache=False).last_hidden_state
-        del model.get_decoder().layers[2:]  # it takes its kind of norm from the last layer
-        head = MtpModel.from_pretrained(model)
-        positions = torch.arange(len(TOKENS))[None]
-        drafted = head.forward_layer(0, shifted(hidden[0])[None], positions, None, input_ids=ids)
-        return model.lm_head(hidden[0]), model.lm_head(drafted[0])
-
-
-def shifted(hidden):
-    return torch.cat([torch.zeros_like(hidden[:1]), hidden[:-1]])
 
 
 def head_logits(folder, ranks=1, **options):
@@ -69,7 +40,9 @@ def test_a_head_equals_transformers(family):
     folder = with_draft_head(family, vocab_size=VOCAB)
     for ranks, kernels in [(1, "auto"), (2, "torch")]:
         found = head_logits(folder, ranks, kernels=kernels)
-        torch.testing.assert_close(found, list(reference(folder)), atol=2e-4, rtol=0)
+        torch.testing.assert_close(
+            found, list(head_reference(folder, tuple(TOKENS))), atol=2e-4, rtol=0
+        )
     agreement = (found[0].argmax(1) == found[1].argmax(1)).float().mean()
     assert 0.3 < agreement < 0.9  # which the tests of speculation rely on
 
