@@ -28,7 +28,7 @@ from kvmesh.worker.models.loader import ModelSpec, inspect_model, load_model
 from kvmesh.worker.models.weight_sources import unwrapped
 
 # Without the flag, by type of device. None is off.
-DEFAULT_METHODS: Mapping[str, Method | None] = {"cpu": None, "cuda": None}
+DEFAULT_METHODS: Mapping[str, Method | None] = {"cpu": "ngram", "cuda": None}
 
 _HEAD_COUNTS = ("num_nextn_predict_layers", "num_mtp_layers", "mtp_num_hidden_layers")
 # Drafters that are no whole decoders, by their architectures or by the keys of their configs.

@@ -88,4 +88,4 @@ def test_with_steps_in_flight_a_sequence_waits_for_its_token_only_to_gain_by_it(
     # Among many, a short draft is no reason to hold up the others.
     mixed, _ = serve([100, *[0] * 20], 1e-4, tokens=30, depth=2, seqs=21)
     assert drafts_by_sequence(mixed)[0] > 15
-    assert all(waits(mixed, 0)) and not any(waits(mixed, 1))
+    assert all(waits(mixed, 0)) and not any(waits(mixed, 1)[1:])  # once it has proved wrong
