@@ -248,6 +248,7 @@ class SymbolicGroup:
                 assert len(held) == pool.cached.pages
                 free = [pool._take_page() for _ in range(pool.free)]
                 assert sorted(held + free) == list(range(pool.total))
+        assert not self.cache.spare_pages
         load = self.load()
         assert (load.running, load.waiting, load.queued_tokens, load.blocks.leased) == (0, 0, 0, 0)
 

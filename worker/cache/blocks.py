@@ -38,6 +38,7 @@ class BlockCache:
         self.layout = layout
         self.late_lanes = late_lanes
         self.clock = clock
+        self.spare_pages = 0  # that hold the states after drafts in flight
         self.counters = Counters()
         self.clears = 0  # rises when a clear begins, and when it ends
         self.clearing: list[bytes | None] = []  # the roots of the clears under way

@@ -11,6 +11,9 @@ from kvmesh.cluster.cache.hashing import PrefixHashes
 from kvmesh.worker.cache.blocks import BlockCache
 from kvmesh.worker.cache.work import CatchUp, RecurrentStateHandle
 
+# States are large. All sequences' spares together evict at most one part in this many of the pool.
+_SPARE_SHARE = 16
+
 
 class SpareStates:
     def __init__(self, cache: BlockCache, lanes: list[int]) -> None:
@@ -24,21 +27,27 @@ class SpareStates:
         """For how many of that many drafts there are slots."""
         pool = self._cache.device[0]
         each, once = (sum(pool.costs[n] for n in lanes) for lanes in (self._kept, self._scratch))
-        left = pool.available - once
+        by_eviction = pool.total // _SPARE_SHARE - self._cache.spare_pages
+        left = max(pool.free, min(pool.available, by_eviction)) - once
         return 0 if left < 0 else min(drafts, left // each) if each else drafts
 
     def take(self, drafts: int) -> None:
         allocate = self._cache.allocate
         self.slots = {lane: [allocate(lane) for _ in range(drafts)] for lane in self._kept}
         self.slots |= {lane: [allocate(lane)] * drafts for lane in self._scratch}
+        self._cache.spare_pages += sum(map(self._pages, self.slots))
 
     def settle(self, lane: int, own: int, accepted: int) -> int:
         """The slot in which the sequence goes on. The others are given back."""
+        self._cache.spare_pages -= self._pages(lane)
         spares = self.slots.pop(lane, [])
         kept = spares[accepted - 1] if accepted and lane in self._kept else own
         for slot in {own, *spares} - {kept}:
             self._cache.device[lane].give_back(lane, slot)
         return kept
+
+    def _pages(self, lane: int) -> int:
+        return len({*self.slots.get(lane, ())}) * self._cache.device[lane].costs[lane]
 
 
 class LateLanes:

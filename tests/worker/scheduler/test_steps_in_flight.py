@@ -86,6 +86,18 @@ def test_a_step_gives_its_accepted_drafts_and_gives_back_the_blocks_of_the_other
     assert group.counters.steps == 1 + -(-(len(truth) - 1) // (right + 1))
 
 
+def test_the_states_after_drafts_do_not_empty_a_full_cache():
+    def kept(drafting):
+        group = SymbolicGroup("recurrent", blocks=32, drafting=drafting)
+        prompts = [text(n, B) for n in range(40)]
+        group.run(*map(request, prompts))
+        group.run(request(text(41, 2), 30))
+        return sum(all(span.device[:2]) for span in group.spans()), group.counters.draft_tokens
+
+    (plain, _), (beside_drafts, drafts) = kept(None), kept(Scripted(lambda seq, most: [99] * most))
+    assert drafts > 25 and beside_drafts >= plain - 3 > 20
+
+
 def test_many_choices_hash_and_ship_their_prompt_once(monkeypatch):
     hashed = []
     monkeypatch.setattr(hashing, "sha256", lambda data: hashed.append(data) or sha256(data))
