@@ -74,7 +74,8 @@ class PoolShape:
     def of_pages(self, pages: int) -> PoolSize:
         """Its `blocks` are those of the longest sequences, which windows and states cost least."""
         longest = max(1, -(-self.longest_sequence(pages) // self.block_size))
-        blocks = pages * longest // self._pages_for(longest, windows=not self.lanes[0].window)
+        full = any(rule.kind is LaneKind.PAGED and not rule.window for rule in self.lanes)
+        blocks = pages * longest // self._pages_for(longest, windows=full)
         return PoolSize(self.costs, pages, blocks)
 
     def pages_within(self, budget: int, page: int, hidden_slot: int) -> int:
