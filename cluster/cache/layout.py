@@ -3,6 +3,7 @@
 The scheduler, index, tiers and router see lanes only, so none of them branches on the model.
 """
 
+from bisect import bisect_right
 from collections.abc import Iterator, Sequence
 from enum import StrEnum
 
@@ -58,12 +59,38 @@ def head_range(heads: int, rank: int, size: int) -> range:
     return range(head, head + 1)
 
 
+def coordinates(rank: int, tensor_ranks: int, stages: int) -> tuple[int, int]:
+    """A rank's stage, and its place among that stage's ranks."""
+    return stages - 1 - rank // tensor_ranks, rank % tensor_ranks
+
+
 class CacheLayout(Struct, frozen=True):
-    """A group's cache. Groups with equal formats can exchange blocks, whatever their ranks."""
+    """A group's cache. Groups with equal formats can exchange blocks, whatever their ranks.
+
+    Ranks are numbered stage by stage from the last, so that rank 0, which schedules, also samples.
+    The last stage also has a drafter's layers, and the hidden lane.
+    """
 
     format: CacheFormat
     lanes: tuple[Lane, ...]  # the model's lanes, then HIDDEN_LANE
-    ranks: int
+    ranks: int  # of all stages
+    cuts: tuple[int, ...] = ()  # the first layer of each stage but the first
+    expert_parallel: bool = False  # a stage's tensor ranks are its expert ranks too
+
+    @property
+    def stages(self) -> int:
+        return len(self.cuts) + 1
+
+    @property
+    def tensor_ranks(self) -> int:
+        return self.ranks // self.stages
+
+    def stage_of(self, layer: int) -> int:
+        return bisect_right(self.cuts, layer)
+
+    def layers_of(self, lane: int, stage: int) -> tuple[int, ...]:
+        """It may have none of a lane."""
+        return tuple(layer for layer in self.lanes[lane].layers if self.stage_of(layer) == stage)
 
     @property
     def block_size(self) -> int:
@@ -119,4 +146,10 @@ class CacheLayout(Struct, frozen=True):
         return [self.rank_identity(rank) for rank in range(self.ranks)] if rule.heads else [None]
 
     def rank_identity(self, rank: int) -> CacheRankIdentity:
-        return CacheRankIdentity(tensor_parallel_rank=rank, tensor_parallel_size=self.ranks)
+        stage, share = coordinates(rank, self.tensor_ranks, self.stages)
+        return CacheRankIdentity(
+            pipeline_rank=stage if self.cuts else None,
+            tensor_parallel_rank=share,
+            expert_parallel_rank=share if self.expert_parallel else None,
+            tensor_parallel_size=self.tensor_ranks,
+        )

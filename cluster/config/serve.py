@@ -164,7 +164,11 @@ class GroupSettings(ModelSettings):
     """Run every step afresh, with no CUDA graphs and no replay of recorded CPU steps."""
 
     tensor_parallel_size: int = Field(default=1, ge=1)
-    """Ranks in each group."""
+    """Ranks that share each layer. A group has this many for each stage."""
+    pipeline_parallel_size: int = Field(default=1, ge=1)
+    """Stages in each group, each of which holds a run of the layers."""
+    enable_expert_parallel: bool = False
+    """Give each of a stage's ranks whole experts, in place of a slice of every expert."""
     max_num_seqs: int = Field(default=256, ge=1)
     """The most sequences that a group runs at once."""
     max_num_batched_tokens: Tokens | None = Field(default=None, ge=1)
@@ -202,6 +206,11 @@ class GroupSettings(ModelSettings):
     """The least severe log lines to write; debug adds tracebacks and Ray's own lines."""
     log_format: Literal["text", "json"] = "text"
     """Plain lines, or one JSON object a line."""
+
+    @property
+    def group_size(self) -> int:
+        """The ranks of a group."""
+        return self.tensor_parallel_size * self.pipeline_parallel_size
 
     _spelt = field_validator(
         "dtype",

@@ -179,9 +179,9 @@ VLLM_FLAGS: dict[str, VllmFlag] = {
     # Shape and scheduling.
     **_each(
         _only(_SPLIT, "1"),
-        "pipeline_parallel_size decode_context_parallel_size prefill_context_parallel_size",
+        "decode_context_parallel_size prefill_context_parallel_size",
     ),
-    **_each(_off(_SPLIT), "enable_expert_parallel enable_eplb"),
+    **_each(_off(_SPLIT), "enable_eplb"),
     **_each(
         _only(_NODES, "ray", "mp", "uni"), "distributed_executor_backend data_parallel_backend"
     ),

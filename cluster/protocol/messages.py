@@ -31,6 +31,7 @@ class RankInfo(Struct, frozen=True):
     pid: int
     node: str
     kv_heads: tuple[int, ...]
+    layers: tuple[int, ...] = ()  # its stage's. `CacheLayout.rank_identity` gives its coordinates
 
 
 class GroupInfo(Struct, frozen=True):
