@@ -16,7 +16,8 @@ def draft_settings(config: GroupSettings) -> GroupSettings:
     assert asked is not None and asked.model is not None
     unset = dict.fromkeys(["tokenizer", "served_model_name", "max_model_len", "speculative_config"])
     own: dict[str, object] = {"model": asked.model, "revision": asked.revision, "hf_overrides": {}}
-    return config.model_copy(update=unset | own)
+    whole = {"pipeline_parallel_size": 1, "enable_expert_parallel": False}
+    return config.model_copy(update=unset | own | whole)
 
 
 @contextmanager

@@ -159,7 +159,7 @@ class _SomeLayers(Topology):
     chosen: tuple[int, ...] = ()
 
     @property
-    def layers(self) -> Sequence[int]:
+    def all_layers(self) -> Sequence[int]:
         return self.chosen
 
 

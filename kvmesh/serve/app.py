@@ -15,7 +15,7 @@ from kvmesh.cluster.ray_internals import HEAD_RESOURCE
 from kvmesh.cluster.textfile import read_text
 from kvmesh.serve.autoscaler import autoscaling_config
 from kvmesh.serve.ingress import GatewayReplica, check_text
-from kvmesh.serve.resources import Capacity, fit
+from kvmesh.serve.resources import Capacity, bundles_of, fit
 from kvmesh.worker.serve.replica import RETIRE_SLACK_SECONDS, GroupReplica, GroupSpec
 
 # Folders are left out: one that suits the launching machine may not exist on the nodes.
@@ -55,8 +55,6 @@ def bind(
     """With `port_at`, the gateways serve the `SharedPort` that is offered there."""
     placed = fit(config, capacity)
     config, environment = _with_template_text(config), _hub_environment()
-    reserved = {"CPU": placed.rank.cpus, "GPU": placed.rank.gpus}
-    bundle = {kind: amount for kind, amount in reserved.items() if amount}
     common: dict[str, Any] = {
         "graceful_shutdown_wait_loop_s": 0.1,
         "graceful_shutdown_timeout_s": config.drain_timeout + RETIRE_SLACK_SECONDS,
@@ -66,7 +64,7 @@ def bind(
     groups = serve.deployment(
         name="Group",
         ray_actor_options={"num_cpus": 0},
-        placement_group_bundles=[bundle] * config.tensor_parallel_size,
+        placement_group_bundles=bundles_of(config, placed.rank),
         placement_group_strategy="PACK",
         autoscaling_config=autoscaling_config(config, updating=capacity.serving),
         # Starting the new group first lets it take over the old one's cache, but with no room for

@@ -5,11 +5,12 @@ from dataclasses import dataclass
 
 import ray
 
-from kvmesh.cluster.config.serve import ServeConfig
+from kvmesh.cluster.config.serve import GroupSettings, ServeConfig
 from kvmesh.cluster.errors import StartupError
 from kvmesh.cluster.ray_internals import local_gpus
 from kvmesh.cluster.state.app_state import any_group_lives
 from kvmesh.worker.serve.cores import usable_cores
+from kvmesh.worker.serve.replica import ranks_in_bundle
 
 # Enough for Ray to spread groups over nodes and keep them off a head with no CPUs, while leaving
 # room for any number of ranks on a small machine.
@@ -38,6 +39,7 @@ class Capacity:
     free: Resources
     grows: bool = False
     serving: bool = False  # groups run already, so this deployment may be an update
+    nodes: tuple[Resources, ...] = ()  # each one's total; none if it is this machine alone
 
     @classmethod
     def of_cluster(cls) -> "Capacity":
@@ -56,12 +58,13 @@ class Capacity:
 
     @classmethod
     def _read(cls) -> "Capacity":
-        total, free = (
+        alive = [node["Resources"] for node in ray.nodes() if node["Alive"]]
+        total, free, *nodes = (
             Resources(found.get("CPU", 0), found.get("GPU", 0))
-            for found in (ray.cluster_resources(), ray.available_resources())
+            for found in (ray.cluster_resources(), ray.available_resources(), *alive)
         )
         grows = any(node["Labels"].get(_MANAGED_LABEL) for node in ray.nodes())
-        return cls(total, free, grows, any_group_lives())
+        return cls(total, free, grows, any_group_lives(), tuple(nodes))
 
 
 @dataclass(frozen=True)
@@ -79,17 +82,39 @@ def fit(config: ServeConfig, capacity: Capacity) -> Fit:
         # Only a real reservation makes Ray add nodes; a fixed cluster is better shared.
         cpus = 1 if capacity.grows else _TOKEN_CPU
     rank = Resources(cpus or 0, config.gpus_per_rank if device == "cuda" else 0)
-    if config.tensor_parallel_size > 1 and 0 < rank.gpus <= 0.5:
+    if config.group_size > 1 and 0 < rank.gpus <= 0.5:
         # Ray would pack two ranks onto one GPU, which NCCL refuses.
         raise StartupError("a group's ranks need a GPU each: set gpus_per_rank above 0.5")
     if not capacity.grows:
         # What is taken may be taken by the groups that this deployment replaces.
         _check_room(config, rank, capacity.total if capacity.serving else capacity.free)
-    return Fit(device, rank, capacity.free.holds(rank) >= config.tensor_parallel_size)
+        _check_stages(config, rank, capacity.nodes)
+    return Fit(device, rank, capacity.free.holds(rank) >= config.group_size)
+
+
+def bundles_of(config: GroupSettings, rank: Resources) -> list[dict[str, float]]:
+    """A group's placement group."""
+    count = ranks_in_bundle(config)
+    # Each rank has a GPU of its own, and Ray takes no fraction above 1.
+    gpus = rank.gpus if count == 1 else math.ceil(rank.gpus) * count
+    bundle = {
+        kind: amount for kind, amount in (("CPU", rank.cpus * count), ("GPU", gpus)) if amount
+    }
+    return [bundle] * (config.group_size // count)
+
+
+def _check_stages(config: GroupSettings, rank: Resources, nodes: tuple[Resources, ...]) -> None:
+    count, stages = ranks_in_bundle(config), config.pipeline_parallel_size
+    if count > 1 and nodes and sum(node.holds(rank) // count for node in nodes) < stages:
+        fitting = [n for n in range(1, count) if sum(e.holds(rank) // n for e in nodes) >= stages]
+        raise StartupError(
+            f"a stage's {count} ranks must be on one node, and the cluster's nodes have no room "
+            f"for {stages} such stages: --tensor-parallel-size can be from 1 to {max(fitting)}"
+        )
 
 
 def _check_room(config: ServeConfig, rank: Resources, room: Resources) -> None:
-    ranks = max(config.initial_groups, 1) * config.tensor_parallel_size
+    ranks = max(config.initial_groups, 1) * config.group_size
     for kind, alone, each, given in (
         ("GPU", Resources(gpus=rank.gpus), rank.gpus, room.gpus),
         ("CPU", Resources(cpus=rank.cpus), rank.cpus, room.cpus),

@@ -266,7 +266,7 @@ def running_group(config, group_id="g", processes=False, threads=1, depth=None, 
     """
     from kvmesh.worker.rank.process import Rank
 
-    size, ranks = config.tensor_parallel_size, []
+    size, ranks = config.group_size, []
     device = "cuda" if config.device == "cuda" else "cpu"
     config, secret = config.for_groups(), secrets.token_hex()
     try:

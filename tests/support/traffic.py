@@ -90,7 +90,17 @@ def with_prediction(made, reply):
     return replace(made, prediction=[token for edit in edits for token in edit])
 
 
-def check(family, seed, ranks, depth, folder=None, speculation=None, predicted=False, **options):
+def check(
+    family,
+    seed,
+    ranks,
+    depth,
+    folder=None,
+    speculation=None,
+    predicted=False,
+    layout=None,
+    **options,
+):
     """Returns the counters of a group that is short of blocks."""
     folder, made = folder or tiny_checkpoint(family), traffic_for(family, seed)
     expected = one_at_a_time(folder, family, seed, **options)
@@ -100,7 +110,7 @@ def check(family, seed, ranks, depth, folder=None, speculation=None, predicted=F
     ]
     blocks = {"gemma3_text": 8, "qwen3_5_text": 4}.get(family, 10)  # lanes share the pool
     options |= {"kv_cache_tokens": blocks * B, "max_model_len": 10 * B}
-    options |= {"max_num_batched_tokens": 24, "tensor_parallel_size": ranks}
+    options |= {"max_num_batched_tokens": 24, "tensor_parallel_size": ranks, **(layout or {})}
     config = config_of(
         folder, speculative_config=speculation or {"num_speculative_tokens": 0}, **options
     )

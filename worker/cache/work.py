@@ -135,7 +135,7 @@ class CacheWork(Struct, omit_defaults=True):
 
 
 class Report(Struct, omit_defaults=True):
-    """News of a rank's background work. An empty one shows that the rank is alive."""
+    """News of a rank's background work."""
 
     job: int | None = None  # a fetch or sweep that has ended
     failed: list[int] = []  # a fetch's blocks that did not arrive; [0] if a sweep left files

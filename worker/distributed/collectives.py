@@ -1,5 +1,6 @@
 """How the ranks of a group exchange tensors: NCCL on GPUs, gloo on CPUs."""
 
+from collections import deque
 from datetime import timedelta
 from typing import Any, Protocol
 
@@ -24,6 +25,19 @@ class Collectives(Protocol):
     def close(self) -> None: ...
 
 
+class Pipeline(Protocol):
+    """One rank of each stage, numbered by stage. What one sends another arrives in order."""
+
+    rank: int
+    size: int
+
+    def send(self, tensor: Tensor, stage: int) -> None:
+        """It sends a copy, and does not wait."""
+
+    def receive(self, tensor: Tensor, stage: int) -> None:
+        """Fill a contiguous tensor. On a GPU only the device waits."""
+
+
 class SingleRank:
     rank = 0
     size = 1
@@ -33,6 +47,11 @@ class SingleRank:
 
     def all_gather(self, tensor: Tensor) -> Tensor:
         return tensor.unsqueeze(0)
+
+    def send(self, tensor: Tensor, stage: int) -> None:
+        raise ValueError(f"there is no stage {stage}")
+
+    receive = send
 
     def close(self) -> None:
         pass
@@ -46,6 +65,7 @@ class TorchCollectives:
     ) -> None:
         self.rank, self.size = rank, size
         self._device = device
+        self._sends: deque[tuple[Any, Tensor]] = deque()
         limit = timedelta(seconds=timeout)
         if device.type == "cuda":
             self._group = nccl_group(store, rank, size, limit)
@@ -64,6 +84,15 @@ class TorchCollectives:
     def broadcast(self, tensor: Tensor) -> None:
         """Overwrite a contiguous tensor with rank 0's."""
         self._group.broadcast([tensor]).wait()
+
+    def send(self, tensor: Tensor, stage: int) -> None:
+        if len(self._sends) > self.size:  # more than can be in flight, so the oldest has arrived
+            self._sends.popleft()[0].wait()
+        copy = tensor.clone(memory_format=torch.contiguous_format)
+        self._sends.append((self._group.send([copy], stage, 0), copy))
+
+    def receive(self, tensor: Tensor, stage: int) -> None:
+        self._group.recv([tensor], stage, 0).wait()
 
     def close(self) -> None:
         # NCCL would wait for the CUDA graphs that hold its calls. It ends with the process.

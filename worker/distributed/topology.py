@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 
 from kvmesh.cluster.cache.identity import CacheRankIdentity
 from kvmesh.cluster.cache.layout import split
-from kvmesh.worker.distributed.collectives import Collectives, SingleRank
+from kvmesh.worker.distributed.collectives import Collectives, Pipeline, SingleRank
 
 
 @dataclass(frozen=True)
@@ -14,13 +14,29 @@ class Topology:
 
     model_layers: int
     tensor: Collectives = field(default_factory=SingleRank)  # ranks that share each matrix
-    pipeline: Collectives = field(default_factory=SingleRank)  # that hold different layers
-    expert: Collectives = field(default_factory=SingleRank)  # that hold different experts
+    pipeline: Pipeline = field(default_factory=SingleRank)  # that hold different layers
+    expert: Collectives = field(default_factory=SingleRank)  # `tensor`, if experts are kept whole
+    cuts: tuple[int, ...] = ()  # the first layer of each stage but the first
+
+    @property
+    def all_layers(self) -> Sequence[int]:
+        return range(self.model_layers)
 
     @property
     def layers(self) -> Sequence[int]:
         """This rank's layers, counted over the whole model."""
-        return split(self.model_layers, self.pipeline.rank, self.pipeline.size)
+        stage, bounds = self.pipeline.rank, (0, *self.cuts, self.model_layers)
+        return self.all_layers[bounds[stage] : bounds[stage + 1]]
+
+    @property
+    def embeds(self) -> bool:
+        """Whether it has the first layer, and so the embeddings."""
+        return self.all_layers[0] in self.layers
+
+    @property
+    def predicts(self) -> bool:
+        """Whether it is in the last stage, which has the final norm and the output head."""
+        return self.pipeline.rank == self.pipeline.size - 1
 
     @property
     def identity(self) -> CacheRankIdentity:

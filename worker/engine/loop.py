@@ -21,6 +21,7 @@ from kvmesh.worker.engine.messages import (
     IsSaved,
 )
 from kvmesh.worker.executor.executor import Executor, Ticket
+from kvmesh.worker.executor.stages import Deferred
 from kvmesh.worker.inbox import Inbox
 from kvmesh.worker.scheduler.plan import StepPlan
 from kvmesh.worker.scheduler.scheduler import Scheduler
@@ -34,7 +35,7 @@ class Engine:
     def __init__(
         self,
         scheduler: Scheduler,
-        executor: Executor,
+        executor: Executor | Deferred,
         broadcast: Callable[[StepPlan], None],
         inbox: Inbox,
         gateways: Gateways,

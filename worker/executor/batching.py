@@ -25,7 +25,7 @@ class BatchBuilder:
         self, lanes: Sequence[Lane], limits: Limits, blocks: int, device: torch.device
     ) -> None:
         self.scratch_row = rows = limits.max_seqs
-        self._device = device
+        self.device = device
         widths = [blocks if rule.kind is LaneKind.PAGED else limits.ring for rule in lanes]
         sizes = [(rows + 1) * width for width in widths]
         self._widths = widths
@@ -124,9 +124,9 @@ class BatchBuilder:
         """Each as int32 on the device."""
         sizes = [*map(len, columns)]
         joined = torch.from_numpy(np.fromiter(chain(*columns), np.int32, sum(sizes)))
-        if self._device.type == "cuda":  # any other copy waits for the steps in flight
+        if self.device.type == "cuda":  # any other copy waits for the steps in flight
             joined = joined.pin_memory()
-        return joined.to(self._device, non_blocking=True).split_with_sizes(sizes)
+        return joined.to(self.device, non_blocking=True).split_with_sizes(sizes)
 
     def _filled(
         self,

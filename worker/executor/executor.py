@@ -1,4 +1,4 @@
-"""Runs steps on one rank: cache copies, drafts, the forward pass, then sampling.
+"""Runs steps on a rank that samples: cache copies, drafts, the forward pass, then sampling.
 
 `forward` and `sample` only queue work on a GPU, and `collect` waits for it. So the host can plan
 and queue the next step while this one runs. A CPU does the work in the call that asks for it.
@@ -13,8 +13,9 @@ import torch
 from torch import Tensor
 
 from kvmesh.cluster.protocol.request import TokenScore
-from kvmesh.worker.cache.work import milestone
+from kvmesh.worker.distributed.collectives import Pipeline
 from kvmesh.worker.executor.batching import BatchBuilder
+from kvmesh.worker.executor.cache_work import CacheWorker
 from kvmesh.worker.executor.drafters.base import Drafter
 from kvmesh.worker.kernels.interface import Forward
 from kvmesh.worker.models.interface import Model
@@ -27,7 +28,6 @@ from kvmesh.worker.scheduler.plan import (
     StepPlan,
     StepResult,
 )
-from kvmesh.worker.transfer.mover import Mover
 from kvmesh.worker.transfer.tiers.device import DeviceStores
 
 # Prompts are scored this many logits at a time, so that memory does not grow with their length.
@@ -56,17 +56,18 @@ class Executor:
         kernel_progress: Callable[[], int],
         builder: BatchBuilder,
         stores: DeviceStores,
-        mover: Mover,
+        cache: CacheWorker,
         sampling: BatchSampler,
-        drafter: Drafter | None = None,
+        drafter: Drafter | None,
+        pipeline: Pipeline,
     ) -> None:
         self._model = model
         self._forward = drafter.beside(forward) if drafter else forward
-        self._drafter = drafter
+        self._drafter, self._pipeline = drafter, pipeline
         self._kernel_progress = kernel_progress
         self._builder = builder
         self._stores = stores
-        self._mover = mover
+        self._cache = cache
         self._sampling = sampling
         self._samplers: dict[int, Sampler] = {}
         self._slices_scored = 0
@@ -86,19 +87,12 @@ class Executor:
 
     def forward(self, plan: StepPlan) -> Ticket:
         self._update_samplers(plan)
-        if work := plan.work:
-            if self._drafter:
-                self._drafter.catch_up(work.catch_ups)
-            self._stores.spread(work.spreads)
-            self._mover.export(work.exports)
-            self._stores.copy(work.copies)
-            self._mover.begin(work.fetches, work.sweeps)
-        self._mover.reached(milestone(plan.number, computed=False))
-        self._builder.write(plan.table_writes, plan.inputs)
+        if self._drafter and plan.work.catch_ups:
+            self._drafter.catch_up(plan.work.catch_ups)
         ticket = Ticket(plan.number)
-        if plan.inputs:
-            self._compute(plan, ticket)
-        self._mover.reached(milestone(plan.number, computed=True))
+        with self._cache.step(plan):
+            if plan.inputs:
+                self._compute(plan, ticket)
         return ticket
 
     def sample(self, ticket: Ticket) -> None:
@@ -154,6 +148,8 @@ class Executor:
             assert self._drafter is not None
             inputs, samplers = [sampling[n] for n in places], [ticket.samplers[n] for n in places]
             ticket.drafted = self._drafter.draft(inputs, samplers)
+            if self._pipeline.size > 1:
+                self._pipeline.send(ticket.drafted, 0)
 
     def _decode(self, inputs: Sequence[DecodeInput], ticket: Ticket) -> Tensor:
         """The pass through the decoder. Returns the hidden states that are sampled from."""

@@ -19,17 +19,22 @@ from kvmesh.worker.models.weight_slicer import WeightSlicer, span
 class Decoder:
     """Implements `Model`, or with a `target` `DraftModel`."""
 
+    embeddings: Table  # only where they are used
+    head: Linear  # only in the last stage
+
     def __init__(
         self,
         family: Family,
         shard: WeightSlicer,
         progress: Callable[[str], None],
         target: "Decoder | None" = None,
+        headed: bool = False,
     ) -> None:
-        """Its lanes and layers are numbered after a `target`'s, and its logits are as wide."""
+        """Its lanes and layers are numbered after a `target`'s, and its logits are as wide.
+
+        If it is `headed`, the last stage has the embeddings too, for a draft head.
+        """
         self._topology = topology = shard.topology
-        if topology.pipeline.size > 1 or topology.expert.size > 1:
-            raise ValueError("a decoder can be split along the tensor axis only")
         self.hidden_size, self.layer_count = family.hidden_size, family.num_hidden_layers
         self.vocab_size: int = target.vocab_size if target else family.vocab_size
         self.vocab_range = own = topology.share(self.vocab_size)
@@ -37,30 +42,35 @@ class Decoder:
         self._kernels = shard.kernels
         self._logit_cap = family.logit_cap()
         self._rows = range(own.start, min(own.stop, family.vocab_size))
-        self.embeddings, self.head = self._load_vocabulary(shard, family)
+        self._load_vocabulary(shard, family, topology.embeds or (headed and topology.predicts))
         self._positions: Table | None = None  # every rank holds them all
-        if name := family.learned_positions:
+        if topology.embeds and (name := family.learned_positions):
             self._positions = shard.rows(name, family.max_position_embeddings).table(shard.kernels)
         inputs = family.layer_inputs()
         self._begin_layer_inputs = inputs.load(shard) if inputs else None
 
         first_layer, first_lane = (target.layer_count, len(target.lanes)) if target else (0, 0)
-        layers = {first_layer + index: family.layer(index) for index in topology.layers}
+        layers = {first_layer + index: family.layer(index) for index in topology.all_layers}
         title = "loading the draft model" if target else "loading weights"
-        scopes = with_bar([f"layers.{index}" for index in topology.layers], title, progress)
-        self._stack = Stack(shard, layers, scopes, family.final_norm(), first_lane)
+        scopes = [(first_layer + index, f"layers.{index}") for index in topology.layers]
+        norm = family.final_norm() if topology.predicts else None
+        self._stack = Stack(shard, layers, with_bar(scopes, title, progress), norm, first_lane)
         self.lanes: tuple[Lane, ...] = self._stack.lanes
 
-    def _load_vocabulary(self, shard: WeightSlicer, family: Family) -> tuple[Table, Linear]:
+    def _load_vocabulary(self, shard: WeightSlicer, family: Family, embeds: bool) -> None:
         names, tied = ["embed_tokens", "lm_head"], family.tie_word_embeddings
         if tied:
             # Either copy may be missing. If both are there and differ, both count.
             names = [name for name in names if shard.has(f"{name}.weight")] or names
+        predicts = shard.topology.predicts
+        names = [*dict.fromkeys([*names[:1] * embeds, *names[-1:] * predicts])]
         weights = [shard.rows(name, family.vocab_size, span(self._rows)) for name in names]
-        embeddings = weights[0].table(shard.kernels)
-        if len(weights) == 1 or (tied and same_values(*(each.widened() for each in weights))):
-            return embeddings, embeddings.linear
-        return embeddings, weights[-1].linear(shard.kernels)
+        if embeds:
+            self.embeddings = weights[0].table(shard.kernels)
+        if predicts:
+            shared = len(weights) == 1 or (tied and same_values(*(w.widened() for w in weights)))
+            reused = embeds and shared
+            self.head = self.embeddings.linear if reused else weights[-1].linear(shard.kernels)
 
     def new_store(
         self, lane: int, slots: int, block_size: int, storage: Storage = PLAIN
@@ -70,7 +80,8 @@ class Decoder:
     def forward(
         self, batch: Batch, stores: Sequence[SlotStore], previous: Tensor | None = None
     ) -> Tensor:
-        assert previous is None
+        if previous is not None:
+            return self._stack(previous, batch, stores)
         own = self.embeddings.embed(batch.token_ids, self.vocab_range.start)
         residual = self._topology.tensor.all_reduce(own)
         if self._positions is not None:

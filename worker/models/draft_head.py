@@ -26,6 +26,12 @@ class DraftHead:
         """`stored` are the weights before any `--quantization`, or None if they are random."""
         self.hidden_size, self.vocab_range = target.hidden_size, target.vocab_range
         self._kernels, self._all_reduce = shard.kernels, shard.topology.tensor.all_reduce
+        layer, holds = target.layer_count, shard.topology.predicts  # it is in the last stage
+        scopes, norm = ([(layer, head.scope)], head.final_norm) if holds else ([], None)
+        self._stack = Stack(shard, {layer: head.blocks}, scopes, norm, len(target.lanes))
+        self.lanes = self._stack.lanes
+        if not holds:
+            return
 
         def own_table(name: str, *usual: str) -> Weight | None:
             if stored is None or not stored.has(f"{name}.weight"):
@@ -43,9 +49,6 @@ class DraftHead:
         self._hidden_norm = head.hidden_norm.load(shard, shard.hidden)
         self._inputs = shard.share(2 * shard.hidden, f"{head.projection}.weight")
         self._project = shard.output(head.projection, 2 * shard.hidden, self._inputs)
-        layers = {target.layer_count: head.blocks}
-        self._stack = Stack(shard, layers, [head.scope], head.final_norm, len(target.lanes))
-        self.lanes = self._stack.lanes
 
     def new_store(
         self, lane: int, slots: int, block_size: int, storage: Storage = PLAIN

@@ -26,8 +26,10 @@ class Drafted:
             return self._target.new_store(lane, slots, block_size, storage)
         return self.drafter.new_store(lane - self.first_lane, slots, block_size, storage)
 
-    def forward(self, batch: Batch, stores: Sequence[SlotStore]) -> Tensor:
-        return self._target.forward(batch, stores)
+    def forward(
+        self, batch: Batch, stores: Sequence[SlotStore], previous: Tensor | None = None
+    ) -> Tensor:
+        return self._target.forward(batch, stores, previous)
 
     def logits(self, hidden: Tensor) -> Tensor:
         return self._target.logits(hidden)

@@ -21,8 +21,13 @@ class Model(Protocol):
         self, lane: int, slots: int, block_size: int, storage: Storage = PLAIN
     ) -> SlotStore: ...
 
-    def forward(self, batch: Batch, stores: Sequence[SlotStore]) -> Tensor:
-        """[outputs, hidden] after the final norm, the same on every rank. Collective."""
+    def forward(
+        self, batch: Batch, stores: Sequence[SlotStore], previous: Tensor | None = None
+    ) -> Tensor:
+        """[outputs, hidden] after the final norm, the same on every rank of a stage. Collective.
+
+        Any stage but the last gives [T, hidden] instead, which the next overwrites as `previous`.
+        """
 
     def logits(self, hidden: Tensor) -> Tensor:
         """[n, hidden] -> [n, len(vocab_range)], in the activation type."""

@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterator, Mapping
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import closing, contextmanager
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -35,6 +36,7 @@ from kvmesh.worker.models.kv_scales import calibrated_for
 from kvmesh.worker.models.layers.head import Head
 from kvmesh.worker.models.quantization import MODELOPT_FILE, quantization_config, weight_format
 from kvmesh.worker.models.revision import revision
+from kvmesh.worker.models.stages import check_layout
 from kvmesh.worker.models.weight_files import READERS, WeightFiles
 from kvmesh.worker.models.weight_slicer import WeightSlicer
 from kvmesh.worker.models.weight_sources import CheckpointWeights, DummyWeights
@@ -80,7 +82,7 @@ def inspect_model(config: GroupSettings) -> ModelSpec:
     try:
         family = kind.read(text)
         max_positions = family.max_positions
-        layers = family.layers()
+        family.layers()
     except (ValueError, TypeError, ZeroDivisionError) as error:
         source = "config.json, with --hf-overrides," if config.hf_overrides else "config.json"
         raise StartupError(
@@ -100,12 +102,7 @@ def inspect_model(config: GroupSettings) -> ModelSpec:
         )
 
     _check_overrides(config.hf_overrides, stored_fields, kind)
-    most = min(family.vocab_size, *(block.body.max_ranks for layer in layers for block in layer))
-    if config.tensor_parallel_size > most:
-        raise StartupError(
-            f"the model {config.model!r} has too few heads for {config.tensor_parallel_size} "
-            f"ranks: --tensor-parallel-size can be from 1 to {most}"
-        )
+    check_layout(config, family)
     if (config.max_model_len or 0) > family.most_positions:
         raise StartupError(
             f"--max-model-len {config.max_model_len} is more than the {family.most_positions} "
@@ -197,7 +194,7 @@ def build_model(
         shard = WeightSlicer(
             weights, kernels, topology, family.hidden_size, positions, calibrated, context
         )
-        decoder = Decoder(family, shard, progress, target)
+        decoder = Decoder(family, shard, progress, target, head is not None)
         if head:
             return Drafted(decoder, DraftHead(head, shard, plain if stored else None, decoder))
         return Drafted(target, decoder) if target else decoder
@@ -209,8 +206,18 @@ def build_model(
         stored, family.num_hidden_layers, family.renames, spec.weight_format, *names
     )
     model = build(weights)
-    weights.check_all_read()
+    weights.check_all_read(partial(_is_held, family, topology))
     return model
+
+
+def _is_held(family: Family, topology: Topology, name: str) -> bool:
+    """Whether this stage is the one that should have read a tensor."""
+    scope, _, rest = name.partition(".")
+    if scope == "layers" and (layer := int(rest.partition(".")[0])) < family.num_hidden_layers:
+        return layer in topology.layers
+    if scope in ("embed_tokens", family.learned_positions):
+        return topology.embeds
+    return topology.predicts
 
 
 def _text_fields(model: str, fields: dict[str, Any]) -> tuple[type[Family], dict[str, Any]]:

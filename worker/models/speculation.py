@@ -18,6 +18,7 @@ from kvmesh.cluster.model_files.draft_files import (
 )
 from kvmesh.cluster.model_files.fingerprint import with_drafter
 from kvmesh.cluster.model_files.headers import tensor_names
+from kvmesh.worker.distributed.collectives import SingleRank
 from kvmesh.worker.distributed.topology import Topology
 from kvmesh.worker.kernels.interface import Kernels
 from kvmesh.worker.models.decoder import Decoder
@@ -25,6 +26,7 @@ from kvmesh.worker.models.drafted import Drafted
 from kvmesh.worker.models.interface import Model
 from kvmesh.worker.models.layers.head import Head
 from kvmesh.worker.models.loader import ModelSpec, inspect_model, load_model
+from kvmesh.worker.models.stages import cuts_of, weights_of
 from kvmesh.worker.models.weight_sources import unwrapped
 
 # Without the flag, by type of device. None is off.
@@ -79,6 +81,19 @@ def inspect_speculation(
     return replace(found, head=spec.family.head())
 
 
+def cuts_with_drafter(
+    config: GroupSettings, spec: ModelSpec, speculation: SpeculationSpec | None
+) -> tuple[int, ...]:
+    """Where the pipeline is cut. A drafter adds to the last stage."""
+    stages, drafter = config.pipeline_parallel_size, 0
+    if stages > 1 and speculation and speculation.head:
+        drafter = sum(weights_of(spec.family, [speculation.head.blocks]))
+    elif stages > 1 and speculation and speculation.draft:
+        family = speculation.draft.spec.family
+        drafter = sum(weights_of(family, family.layers())) + family.vocab_size * family.hidden_size
+    return cuts_of(spec.family, stages, drafter)
+
+
 def load_drafted(
     config: GroupSettings,
     spec: ModelSpec,
@@ -93,7 +108,9 @@ def load_drafted(
     if draft is None:
         return model, with_drafter(fingerprint, "mtp") if head else fingerprint
     assert isinstance(model, Decoder)
-    topology = replace(topology, model_layers=draft.spec.family.num_hidden_layers)
+    # It is whole in the last stage, and its experts are sliced.
+    layers, cuts = draft.spec.family.num_hidden_layers, (0,) * len(topology.cuts)
+    topology = replace(topology, model_layers=layers, cuts=cuts, expert=SingleRank())
     with naming_draft():
         model, own = load_model(*draft, kernels, topology, progress, target=model)
     assert isinstance(model, Drafted)

@@ -25,48 +25,47 @@ class Stack:
         self,
         shard: WeightSlicer,
         layers: Mapping[int, Sequence[Residual]],
-        scopes: Iterable[str],
-        final_norm: Norm,
+        scopes: Iterable[tuple[int, str]],
+        final_norm: Norm | None,
         first_lane: int = 0,
     ) -> None:
-        """`layers` are by global number, and `scopes` begin the names of each one's tensors."""
+        """`layers` are the whole model's, by global number.
+
+        `scopes` are those that this rank holds, each with how the names of its tensors begin.
+        """
         self._kernels, self._ranks = shard.kernels, shard.topology.tensor
         self.lanes, self._lane_bodies = _plan_lanes(layers)
-        places = {
-            index: (lane, place)
-            for lane, rule in enumerate(self.lanes, first_lane)
-            for place, index in enumerate(rule.layers)
-        }
+        lanes = {index: lane for lane, rule in enumerate(self.lanes) for index in rule.layers}
+        self._held = [0] * len(self.lanes)  # layers of each lane
 
-        norms, bodies = [], []
-        for name, (index, blocks) in zip(scopes, layers.items(), strict=True):
-            lane, place = places.get(index, (-1, -1))
-            scope = replace(shard.within(name), lane=lane, layer=place)
-            for block in blocks:
+        norms, bodies, cached = [], [], []
+        for index, name in scopes:
+            scope = shard.within(name)
+            if (lane := lanes.get(index)) is not None:
+                scope = replace(scope, lane=first_lane + lane, layer=self._held[lane])
+                self._held[lane] += 1
+            for block in layers[index]:
                 norms.append(block.load_before(scope))
                 bodies.append((block.load_body(scope), block.load_rescale(scope)))
-        norms.append(final_norm.load(shard, shard.hidden))
+                cached.append(block.every_token or isinstance(block.body, CachedBody))
+        norms.append(final_norm.load(shard, shard.hidden) if final_norm else None)
         self._first_norm = norms[0]
         self._steps = [_Step(*body, norm) for body, norm in zip(bodies, norms[1:], strict=True)]
-        cached = [
-            block.every_token or isinstance(block.body, CachedBody)
-            for blocks in layers.values()
-            for block in blocks
-        ]
-        self._cached_steps = len(cached) - cached[::-1].index(True)
+        self._cached_steps = max((n for n, each in enumerate(cached, 1) if each), default=0)
+        self._last = final_norm is not None
 
     def new_store(self, lane: int, slots: int, block_size: int, storage: Storage) -> SlotStore:
-        """For one of its own `lanes`, counted from 0."""
+        """For one of its own `lanes`, counted from 0, of which it holds some layers."""
         rule, body = self.lanes[lane], self._lane_bodies[lane]
         heads = len(rule.head_range(self._ranks.rank, self._ranks.size))
-        return body.new_store(self._kernels, len(rule.layers), heads, slots, block_size, storage)
+        return body.new_store(self._kernels, self._held[lane], heads, slots, block_size, storage)
 
     def __call__(self, residual: Tensor, batch: Batch, stores: Sequence[SlotStore]) -> Tensor:
-        """[T, hidden], which it overwrites -> [outputs, hidden]."""
+        """[T, hidden], which it overwrites -> [outputs, hidden]; with no final norm, all T rows."""
         x = self._first_norm(residual, None) if self._first_norm else residual
         x, residual = self._through(self._steps[: self._cached_steps], x, residual, batch, stores)
         # From here on nothing is cached, and no token sees another.
-        if batch.outputs is not None:
+        if self._last and batch.outputs is not None:
             x, residual = x[batch.outputs], residual[batch.outputs]
             if not len(x):
                 return x

@@ -3,7 +3,7 @@
 import math
 import re
 import zlib
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 
 import numpy as np
 import torch
@@ -111,12 +111,16 @@ class CheckpointWeights(_Unquantized):
             f"the tensor {codes.name} is {codes.dtype}, but the quantization_config {cause}"
         )
 
-    def check_all_read(self) -> None:
-        """A tensor left over is a part of the model that would silently not run."""
-        if unread := [name for name in self._checkpoint.unread if not _OPTIONAL.search(name)]:
+    def check_all_read(self, is_held: Callable[[str], bool] | None = None) -> None:
+        """A tensor left over is a part of the model that would silently not run.
+
+        `is_held` leaves out those of other stages.
+        """
+        unread = filter(is_held, self._checkpoint.unread)
+        if left := [name for name in unread if not _OPTIONAL.search(name)]:
             raise StartupError(
-                f"the checkpoint has {len(unread)} tensor(s) that its config.json has no "
-                f"place for, such as {self._checkpoint.entry(min(unread)).name}"
+                f"the checkpoint has {len(left)} tensor(s) that its config.json has no "
+                f"place for, such as {self._checkpoint.entry(min(left)).name}"
             )
 
 

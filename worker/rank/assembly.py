@@ -15,11 +15,13 @@ from kvmesh.cluster.errors import StartupError
 from kvmesh.cluster.model_files.checkpoint import fetch_weights
 from kvmesh.cluster.model_files.draft_files import naming_draft
 from kvmesh.cluster.model_files.watched import ModelFiles
-from kvmesh.worker.cache.sizing import PoolShape, PoolSize, page_bytes, slot_costs
-from kvmesh.worker.distributed.collectives import SingleRank, TorchCollectives
+from kvmesh.worker.cache.sizing import PoolShape, PoolSize, SlotCells, page_bytes, slot_costs
+from kvmesh.worker.distributed.axes import Axes
+from kvmesh.worker.distributed.collectives import Collectives, SingleRank
 from kvmesh.worker.distributed.placement import RankPlacement
 from kvmesh.worker.distributed.topology import Topology
 from kvmesh.worker.executor.batching import BatchBuilder
+from kvmesh.worker.executor.stages import stage_forward
 from kvmesh.worker.kernels.interface import Forward, Kernels
 from kvmesh.worker.kernels.select import select_kernels
 from kvmesh.worker.models import inspect_model
@@ -27,6 +29,7 @@ from kvmesh.worker.models.drafted import Drafted
 from kvmesh.worker.models.interface import DraftModel, Model
 from kvmesh.worker.models.speculation import (
     SpeculationSpec,
+    cuts_with_drafter,
     inspect_speculation,
     load_drafted,
 )
@@ -74,10 +77,10 @@ def assemble(
     placement: RankPlacement,
     device: torch.device,
     depth: int,
-    base: TorchCollectives | None,
+    axes: Axes,
     progress: Callable[[str], None],
 ) -> Assembly:
-    return _Assembler(config, placement, device, base, progress).finish(depth)
+    return _Assembler(config, placement, device, axes, progress).finish(depth)
 
 
 def _speculation(asked: SpeculationSpec | None, model: Model) -> Speculation | None:
@@ -94,21 +97,21 @@ class _Assembler:
         config: GroupSettings,
         placement: RankPlacement,
         device: torch.device,
-        base: TorchCollectives | None,
+        axes: Axes,
         progress: Callable[[str], None],
     ) -> None:
         self._config = config
         self._placement = placement
-        self._base = base
+        self._axes = axes
         self._progress = progress
         self._files = files = ModelFiles(config)
         spec = inspect_model(config)
         asked = inspect_speculation(config, spec, device.type)
         self._context = config.max_model_len or spec.max_positions
         self._kernels = select_kernels(device, spec.dtype, placement.threads, config.kernels)
-        same_host = self._agree(placement.node) and self._agree(self._kernels.description)
-        tensor = self._kernels.collectives(base or SingleRank(), same_host)
-        self._topology = Topology(spec.family.num_hidden_layers, tensor)
+        self._topology = self._place(
+            spec.family.num_hidden_layers, cuts_with_drafter(config, spec, asked)
+        )
         if config.load_format != "dummy":
             files.watch(fetch_weights(config, spec.folder, progress))
             if asked and (draft := asked.draft):
@@ -133,14 +136,16 @@ class _Assembler:
         self._quantization = scheme or method_of(spec.quantization)
         rounding = rounding_name(scheme) if scheme else None
         form = CacheFormat(fingerprint, config.block_size, rounding, kv_type)
-        self._layout = CacheLayout(form, lanes, placement.size)
+        self._layout = CacheLayout(
+            form, lanes, placement.size, self._topology.cuts, self._topology.expert.size > 1
+        )
         self._step_tokens, self._max_seqs = budget.step_size(config, device.type)
 
     def finish(self, depth: int) -> Assembly:
         config, layout, model = self._config, self._layout, self._model
         cells = slot_cells(model, self._kernels, layout)
-        # Rank 0 has the most heads, so it is the one whose memory must not be wasted.
-        costs = tuple(self._gather([*slot_costs(cells)])[0])
+        # Those with the most heads and layers are the ranks whose memory must not be wasted.
+        costs = slot_costs([SlotCells(*self._most(*slot)) for slot in cells])
         shape = PoolShape(model.lanes, costs, layout.block_size, self._step_tokens, self._context)
         probe = self._stores(PoolSize(costs))
         own_bytes = page_bytes(cells, costs), probe.slot_bytes[-1]
@@ -169,7 +174,9 @@ class _Assembler:
             files=self._files,
             kernels=self._kernels,
             topology=self._topology,
-            forward=accelerate(lambda batch: model.forward(batch, stores.lanes)),
+            forward=stage_forward(
+                model, stores.lanes, self._kernels, self._topology, limits.step_tokens, accelerate
+            ),
             accelerate=accelerate,
             builder=builder,
             stores=stores,
@@ -183,9 +190,22 @@ class _Assembler:
             speculation=self._speculation,
         )
 
+    def _place(self, layers: int, cuts: tuple[int, ...]) -> Topology:
+        kernels, stage = self._kernels, self._axes.tensor or SingleRank()
+        if not self._agree(str(kernels.activation_dtype)):
+            raise StartupError(
+                "the ranks' nodes do not all have the tuned kernels; pass --kernels torch"
+            )
+        same_host = self._agree(f"{self._placement.node} {kernels.description}", stage)
+        tensor = kernels.collectives(stage, same_host)
+        expert = tensor if self._config.enable_expert_parallel else SingleRank()
+        return Topology(layers, tensor, self._axes.pipeline or SingleRank(), expert, cuts)
+
     def _limits(self, longest: int, depth: int = 1) -> Limits:
         drafts = self._speculation.most_tokens if self._speculation else 0
-        return Limits(longest, self._max_seqs, self._step_tokens, depth, drafts=drafts)
+        return Limits(
+            longest, self._max_seqs, self._step_tokens, depth, drafts, self._layout.stages
+        )
 
     def _largest_step(self, costs: tuple[int, ...]) -> None:
         """A full step and a full batch of logits, on scratch blocks, to see what they take."""
@@ -200,7 +220,12 @@ class _Assembler:
             )
         inputs.sort(key=lambda step: len(step.input_ids))
         batch = builder.batch(inputs)
-        hidden = self._model.forward(batch, stores.lanes)
+        received = None
+        if not self._topology.embeds:
+            received = stores.hidden.rows.new_zeros((self._step_tokens, self._model.hidden_size))
+        hidden = self._model.forward(batch, stores.lanes, received)
+        if not self._topology.predicts:
+            return
         logits = self._model.logits(hidden[: limits.decode_rows])
         logits.new_empty(sampling_bytes(*logits.shape), dtype=torch.uint8)
         if self._speculation and (drafter := self._speculation.model):
@@ -209,25 +234,26 @@ class _Assembler:
 
     def _stores(self, size: PoolSize) -> DeviceStores:
         identity = self._topology.identity
-        broadcast = self._base.broadcast if self._base else None
+        broadcast = self._axes.tensor.broadcast if self._axes.tensor else None
         return DeviceStores(identity, self._model, self._kernels, self._layout, size, broadcast)
 
     def _builder(self, limits: Limits) -> BatchBuilder:
         blocks = -(-limits.max_model_len // self._layout.block_size)
         return BatchBuilder(self._model.lanes, limits, blocks, self._kernels.device)
 
-    def _gather(self, numbers: list[int]) -> list[list[int]]:
-        if self._base is None:
-            return [numbers]
+    def _gather(self, numbers: list[int], among: Collectives | None = None) -> list[list[int]]:
         own = torch.tensor(numbers, dtype=torch.int64, device=self._kernels.device)
-        return self._base.all_gather(own).tolist()
+        return (among or self._axes.world or SingleRank()).all_gather(own).tolist()
 
     def _total(self, *numbers: int) -> list[int]:
         return [sum(each) for each in zip(*self._gather([*numbers]), strict=True)]
 
+    def _most(self, *numbers: int) -> list[int]:
+        return [max(each) for each in zip(*self._gather([*numbers]), strict=True)]
+
     def _least(self, number: int) -> int:
         return min(self._gather([number]))[0]
 
-    def _agree(self, text: str) -> bool:
-        digests = self._gather([*sha256(text.encode()).digest()])
+    def _agree(self, text: str, among: Collectives | None = None) -> bool:
+        digests = self._gather([*sha256(text.encode()).digest()], among)
         return all(digest == digests[0] for digest in digests)

@@ -5,12 +5,14 @@ a dead or frozen one is noticed even while rank 0 is stuck in a collective that 
 """
 
 import hmac
+import logging
 import os
 import select
 import socket
 import threading
 import time
 from collections.abc import Callable, Iterator
+from queue import SimpleQueue
 from typing import Any, TypeVar
 
 from msgspec import Struct
@@ -21,6 +23,7 @@ from kvmesh.worker.cache.work import Report
 from kvmesh.worker.scheduler.plan import StepPlan
 
 T = TypeVar("T")
+log = logging.getLogger("kvmesh.group")
 
 # Longer than rank 0 takes between two steps. Linux tends to wake a sleeper on the sender's core,
 # where the two ranks would then take turns.
@@ -34,6 +37,11 @@ class RankLost(Exception):
 class _Join(Struct):
     secret: str
     rank: int
+
+
+class _News(Struct, array_like=True):
+    progress: int  # as `Kernels.progress`
+    report: Report | None = None
 
 
 def _messages(sock: socket.socket, reader: FrameReader[T], awake: float = 0.0) -> Iterator[T]:
@@ -73,6 +81,7 @@ class FollowerLinks:
         self._listener = socket.create_server((host, 0))
         self.port: int = self._listener.getsockname()[1]
         self._sockets: dict[int, socket.socket] = {}
+        self._progress: dict[int, int] = {}
 
     def gather(self, size: int, timeout: float) -> None:
         self._listener.settimeout(timeout)
@@ -83,7 +92,7 @@ class FollowerLinks:
                 continue
             sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
             sock.settimeout(timeout)
-            self._sockets[rank] = sock
+            self._sockets[rank], self._progress[rank] = sock, 0
             sock.sendall(b".")
         self._listener.close()
 
@@ -94,11 +103,12 @@ class FollowerLinks:
         deadline: float,
     ) -> None:
         def follow(rank: int, sock: socket.socket) -> None:
-            reader: FrameReader[Report] = FrameReader(Report)
+            reader: FrameReader[_News] = FrameReader(_News)
             try:
-                for report in _messages(sock, reader):
-                    if report != Report():
-                        hear(rank, report)
+                for news in _messages(sock, reader):
+                    self._progress[rank] = news.progress
+                    if news.report is not None:
+                        hear(rank, news.report)
                 fail(RankLost(f"rank {rank} has died"))
             except TimeoutError:
                 fail(RankLost(f"rank {rank} has been silent for {deadline:g} s"))
@@ -109,6 +119,10 @@ class FollowerLinks:
             sock.settimeout(deadline)
             name = f"kvmesh-rank-{rank}"
             threading.Thread(target=follow, args=(rank, sock), name=name, daemon=True).start()
+
+    def progress(self) -> int:
+        """As of their last heartbeats. Rank 0 makes none while it waits for an earlier stage."""
+        return sum(self._progress.values())
 
     def send(self, plan: StepPlan) -> None:
         if self._sockets:
@@ -137,7 +151,16 @@ class FollowerLinks:
 class LeaderLink:
     """The end that every other rank has."""
 
-    def __init__(self, host: str, port: int, secret: str, rank: int, timeout: float) -> None:
+    def __init__(
+        self,
+        host: str,
+        port: int,
+        secret: str,
+        rank: int,
+        timeout: float,
+        progress: Callable[[], int],
+    ) -> None:
+        self._progress = progress
         self._socket = socket.create_connection((host, port), timeout)
         self._socket.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
         self._socket.sendall(frame(_Join(secret, rank)))
@@ -153,10 +176,26 @@ class LeaderLink:
         reader: FrameReader[StepPlan] = FrameReader(StepPlan)
         return _messages(self._socket, reader, _AWAKE_SECONDS)
 
-    def report(self, report: Report) -> None:
+    def plans_read_ahead(self) -> Iterator[StepPlan]:
+        """For a pipeline, where rank 0 sends plans while this rank waits for it."""
+        plans: SimpleQueue[StepPlan | None] = SimpleQueue()
+
+        def read() -> None:
+            try:
+                for plan in _messages(self._socket, FrameReader(StepPlan)):
+                    plans.put(plan)
+            except (OSError, WireError) as error:
+                log.debug("the link to rank 0 has ended: %s", error)
+            finally:
+                plans.put(None)
+
+        threading.Thread(target=read, name="kvmesh-plans", daemon=True).start()
+        return iter(plans.get, None)
+
+    def report(self, report: Report | None) -> None:
         with self._lock:
             try:
-                self._socket.sendall(frame(report))
+                self._socket.sendall(frame(_News(self._progress(), report)))
             except OSError:
                 self._closed.set()  # `plans` ends too, and that is where it is dealt with
 
@@ -166,4 +205,4 @@ class LeaderLink:
 
     def _beat(self) -> None:
         while not self._closed.wait(HEARTBEAT_SECONDS):
-            self.report(Report())
+            self.report(None)

@@ -7,10 +7,12 @@ from functools import partial
 from pathlib import Path
 
 from kvmesh.worker.cache.work import Report
+from kvmesh.worker.executor.cache_work import CacheWorker
 from kvmesh.worker.executor.drafters.base import Drafter
 from kvmesh.worker.executor.drafters.head import HeadDrafter
 from kvmesh.worker.executor.drafters.model import ModelDrafter
 from kvmesh.worker.executor.executor import Executor
+from kvmesh.worker.executor.stages import EarlierStage
 from kvmesh.worker.rank.assembly import Assembly
 from kvmesh.worker.sampling.batch import create_batch_sampler
 from kvmesh.worker.sampling.interface import BatchSampler
@@ -53,17 +55,22 @@ def open_executor(
             parts.limits.max_seqs,
         )
     resources.callback(sampling.close)
-    drafter = _open_drafter(parts, sampling)
     return Executor(
         model,
         parts.forward,
         kernels.progress,
         parts.builder,
         parts.stores,
-        mover,
+        CacheWorker(parts.stores, mover, parts.builder),
         sampling,
-        drafter,
+        _open_drafter(parts, sampling),
+        parts.topology.pipeline,
     )
+
+
+def open_earlier_stage(parts: Assembly, mover: Mover) -> EarlierStage:
+    cache = CacheWorker(parts.stores, mover, parts.builder)
+    return EarlierStage(parts.forward, parts.topology, parts.builder, cache)
 
 
 def _open_drafter(parts: Assembly, sampling: BatchSampler) -> Drafter | None:

@@ -4,6 +4,7 @@ from collections import deque
 from collections.abc import Iterable
 
 from kvmesh.worker.executor.executor import Executor, Ticket
+from kvmesh.worker.executor.stages import EarlierStage
 from kvmesh.worker.rank.control import RankLost
 from kvmesh.worker.scheduler.plan import StepPlan
 
@@ -16,4 +17,10 @@ def follow(plans: Iterable[StepPlan], executor: Executor) -> None:
             executor.collect(in_flight.popleft())
         in_flight.append(ticket := executor.forward(plan))
         executor.sample(ticket)
+    raise RankLost("rank 0 has ended")
+
+
+def follow_early(plans: Iterable[StepPlan], stage: EarlierStage) -> None:
+    for plan in plans:
+        stage.run(plan)
     raise RankLost("rank 0 has ended")

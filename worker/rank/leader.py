@@ -17,6 +17,7 @@ from kvmesh.worker.engine.loop import Engine
 from kvmesh.worker.engine.messages import FromGateway
 from kvmesh.worker.engine.stream import Connection, StreamServer
 from kvmesh.worker.executor.executor import Executor
+from kvmesh.worker.executor.stages import Deferred
 from kvmesh.worker.inbox import Inbox
 from kvmesh.worker.rank.assembly import Assembly
 from kvmesh.worker.rank.control import FollowerLinks
@@ -65,7 +66,7 @@ class Leader:
         )
         self.engine = Engine(
             scheduler,
-            executor,
+            Deferred(executor) if parts.layout.cuts and placement.device == "cpu" else executor,
             followers.send,
             inbox,
             self.gateways,

@@ -25,7 +25,7 @@ from kvmesh.cluster.protocol.messages import (
     RankInfo,
 )
 from kvmesh.worker.cache.work import Report
-from kvmesh.worker.distributed.collectives import TorchCollectives
+from kvmesh.worker.distributed.axes import Axes, connect
 from kvmesh.worker.distributed.placement import FindGroup, RankPlacement
 from kvmesh.worker.distributed.rendezvous import Rendezvous
 from kvmesh.worker.engine.messages import FromRank
@@ -34,8 +34,8 @@ from kvmesh.worker.executor.executor import Executor
 from kvmesh.worker.inbox import Inbox
 from kvmesh.worker.rank.assembly import Assembly, assemble
 from kvmesh.worker.rank.control import FollowerLinks, LeaderLink
-from kvmesh.worker.rank.execution import open_executor, open_mover
-from kvmesh.worker.rank.follower import follow
+from kvmesh.worker.rank.execution import open_earlier_stage, open_executor, open_mover
+from kvmesh.worker.rank.follower import follow, follow_early
 from kvmesh.worker.rank.leader import Leader
 from kvmesh.worker.rank.lifetime import Lifetime
 from kvmesh.worker.transfer.mover import Mover
@@ -72,7 +72,7 @@ class Rank:
         """`depth` is the number of steps in flight. None is what suits the device."""
         self._config, self._placement, self._peers = config, placement, PeerLinks(find)
         self._progress = progress
-        self._depth = depth or _DEPTHS[placement.device]
+        self._depth = depth or max(_DEPTHS[placement.device], config.pipeline_parallel_size)
         self._device = (
             torch.device("cuda", 0) if placement.device == "cuda" else torch.device("cpu")
         )
@@ -93,24 +93,18 @@ class Rank:
 
     def start(self, host: str, key: int) -> GroupInfo | None:
         """All ranks at once: load, and begin to serve. Rank 0 describes the group."""
-        placement, base = self._placement, None
+        placement, axes = self._placement, Axes()
         self._enter_device()
         self._open_transport = select_transport(self._config.kv_transport, placement.host)
         folder = self._open_disk()
         if placement.size > 1:
             self._meeting = self._meeting or Rendezvous.join(host, key, _MEETING_SECONDS)
-            base = TorchCollectives(
-                self._meeting.store,
-                placement.rank,
-                placement.size,
-                self._device,
-                placement.host,
-                _MEETING_SECONDS,
-            )
-            self._life.resources.callback(base.close)
-        parts = assemble(self._config, placement, self._device, self._depth, base, self._progress)
+            stages, store = self._config.pipeline_parallel_size, self._meeting.store
+            resources = self._life.resources
+            axes = connect(store, placement, stages, self._device, _MEETING_SECONDS, resources)
+        parts = assemble(self._config, placement, self._device, self._depth, axes, self._progress)
         self._files = parts.files
-        if parts.topology.tensor is not base:
+        if parts.topology.tensor is not axes.tensor:
             self._life.resources.callback(parts.topology.tensor.close)
         if placement.rank == 0:
             return self._lead(parts, folder)
@@ -153,7 +147,11 @@ class Rank:
         def hear(rank: int, report: Report) -> None:
             inbox.put(FromRank(rank, report))
 
-        executor = self._open_executor(parts, folder, partial(hear, 0))
+        def progress() -> int | None:
+            own = leader.engine.progress()
+            return None if own is None else own + followers.progress()
+
+        executor = self._open_executor(parts, self._open_mover(parts, folder, partial(hear, 0)))
         near = [0, *(info.rank for info, _ in others if info.node == placement.node)]
         catalog = Catalog(folder, parts.layout, near) if folder else None
         leader = Leader(parts, placement, executor, followers, self._peers, inbox, catalog)
@@ -162,7 +160,7 @@ class Rank:
         life.links.callback(inbox.close)
         timeout = max(self._config.health_timeout, 2 * HEARTBEAT_SECONDS)
         followers.listen(hear, life.fail, timeout)
-        life.links.callback(Watchdog(leader.engine.progress, timeout, life.fail).close)
+        life.links.callback(Watchdog(progress, timeout, life.fail).close)
         self._run(leader.engine.run)
         ranks, addresses = zip(self._join(parts), *others, strict=True)
         return GroupInfo(
@@ -209,27 +207,35 @@ class Rank:
         rank, store = self._placement.rank, self._meeting.store
         store.set(f"rank {rank}", msgspec.json.encode(self._join(parts)).decode())
         port, secret = store.get("control").decode().split()
-        leader = LeaderLink(host, int(port), secret, rank, _MEETING_SECONDS)
+        leader = LeaderLink(host, int(port), secret, rank, _MEETING_SECONDS, parts.kernels.progress)
         self._life.links.callback(leader.close)
-        executor = self._open_executor(parts, folder, leader.report)
-        self._run(partial(follow, leader.plans(), executor))
+        mover = self._open_mover(parts, folder, leader.report)
+        plans = leader.plans_read_ahead() if parts.layout.cuts else leader.plans()
+        if parts.topology.predicts:
+            self._run(partial(follow, plans, self._open_executor(parts, mover)))
+        else:
+            self._run(partial(follow_early, plans, open_earlier_stage(parts, mover)))
 
-    def _open_executor(
+    def _open_mover(
         self, parts: Assembly, folder: CacheFolder | None, report: Callable[[Report], None]
-    ) -> Executor:
+    ) -> Mover:
         if parts.host_pool.pages and self._device.type == "cuda":
             self._progress("pinning the host cache")
         self._mover = open_mover(parts, folder, self._peers, self._open_transport, report)
         self._life.resources.callback(self._mover.close)
-        return open_executor(parts, self._mover, self._placement.scratch, self._life.resources)
+        return self._mover
+
+    def _open_executor(self, parts: Assembly, mover: Mover) -> Executor:
+        return open_executor(parts, mover, self._placement.scratch, self._life.resources)
 
     def _join(self, parts: Assembly) -> _Member:
         """Begin to answer other groups."""
         placement, lane = self._placement, parts.layout.lanes[0]
         server = PeerServer(placement.host, placement.peer_secret, parts.stores.form, self._answer)
         self._life.links.callback(server.close)
-        heads = lane.head_range(placement.rank, placement.size)
-        return RankInfo(placement.rank, os.getpid(), placement.node, tuple(heads)), server.address
+        tensor, layers = parts.topology.tensor, tuple(parts.topology.layers)
+        heads = tuple(lane.head_range(tensor.rank, tensor.size))
+        return RankInfo(placement.rank, os.getpid(), placement.node, heads, layers), server.address
 
     def _answer(self, channel: Channel, request: Request) -> None:
         if isinstance(request, Call):

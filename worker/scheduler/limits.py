@@ -13,6 +13,7 @@ class Limits:
     step_tokens: int
     depth: int = 1  # steps in flight
     drafts: int = 0  # draft tokens for one sequence in a step
+    stages: int = 1
 
     @property
     def decode_rows(self) -> int:

@@ -31,8 +31,16 @@ from kvmesh.worker.scheduler.drafting import Drafting
 from kvmesh.worker.scheduler.inputs import add_drafts, decode_input, prefill_input
 from kvmesh.worker.scheduler.limits import Limits
 from kvmesh.worker.scheduler.outputs import count_drafts, extend, first_delta
-from kvmesh.worker.scheduler.plan import DecodeInput, NewRequest, NewSequence, StepPlan, StepResult
+from kvmesh.worker.scheduler.plan import (
+    DRAFTED,
+    DecodeInput,
+    NewRequest,
+    NewSequence,
+    StepPlan,
+    StepResult,
+)
 from kvmesh.worker.scheduler.sequence import BatchSeq
+from kvmesh.worker.scheduler.shares import share_of
 
 # Priority moves a request at most this many seconds ahead or behind, so none starves.
 _MOST_HEAD_START = 60.0
@@ -44,6 +52,7 @@ _by_turn = attrgetter("turn")
 class _Step:
     plan: StepPlan
     budget: int  # tokens that it still has room for
+    most_decodes: int
     inputs: list[tuple[BatchSeq, DecodeInput]] = field(default_factory=list)
     decodes: list[tuple[BatchSeq, DecodeInput]] = field(default_factory=list)  # among those
     started: float = 0.0
@@ -68,7 +77,9 @@ class Scheduler:
         self._drafting = drafting or Drafting()
         # A recurrent state cannot be taken back. So it runs only one step ahead, which feeds it a
         # token that will be committed whatever it is.
+        # In a pipeline the first stage needs the token, so steps in flight have other sequences.
         self._lookahead = 1 if self.admission.recurrent else limits.depth
+        self._lookahead *= limits.stages == 1
         self._seq_ids = count()
         self._rows = list(reversed(range(limits.max_seqs)))
         self._next = StepPlan(1, 0)  # gathers what the ranks have yet to hear
@@ -144,7 +155,7 @@ class Scheduler:
         """The next step. None if enough are in flight, or the ranks have nothing more to do yet."""
         if len(self._in_flight) >= self.limits.depth:
             return None
-        step = _Step(plan := self._next, self.limits.step_tokens)
+        step = _Step(plan := self._next, *share_of(self.limits, self.running, self.waiting))
         if self._schedule_running(step) or not (step.inputs or self._in_flight):
             self._schedule_waiting(step)
             self.admission.promote_early(self.waiting, len(self.running))
@@ -250,9 +261,11 @@ class Scheduler:
     def _schedule_running(self, step: _Step) -> bool:
         """False if blocks are short, so that no new sequence should start."""
         unserved, enough, lookahead = dict.fromkeys(self.running), True, self._lookahead
-        waiting = self._drafting.waiting(self.running) if self._in_flight else ()
+        waiting = self._drafting.waiting(self.running) if self._in_flight and lookahead else ()
         for seq in sorted(self.running, key=attrgetter("prefilling")):
-            if seq.verifying or seq in waiting:
+            if not seq.prefilling and (
+                seq.verifying or seq in waiting or len(step.decodes) == step.most_decodes
+            ):
                 continue
             if (ahead := seq.in_flight) and (
                 seq.scheduled in seq.checkpoints  # which must be sealed before it is written past
@@ -304,9 +317,12 @@ class Scheduler:
         """They take only what is left, of the step's budget and of the blocks."""
         rows = min(step.budget, self.limits.decode_rows - len(step.inputs))
         if self.limits.drafts and rows > 0:
+            # A drafter is in the last stage. The first would idle until that came to this step.
+            behind = self.limits.stages > 1 and bool(self._in_flight)
             ready = {seq: given for seq, given in step.decodes if not seq.in_flight}
             for seq, drafts in self._drafting.propose([*ready], len(step.decodes), rows):
-                add_drafts(seq, ready[seq], drafts)
+                if not (behind and drafts[0] == DRAFTED):
+                    add_drafts(seq, ready[seq], drafts)
 
     def _unpin_waiting(self) -> bool:
         """Or sequences that wait could hold the room of those ahead of them for ever."""

@@ -45,6 +45,11 @@ _LOADING_SECONDS = 300.0
 _RANK_THREADS = 4
 
 
+def ranks_in_bundle(config: GroupSettings) -> int:
+    """Ray keeps a bundle on one node. A stage is one; without stages, ranks may be anywhere."""
+    return config.tensor_parallel_size if config.pipeline_parallel_size > 1 else 1
+
+
 @dataclass(frozen=True)
 class GroupSpec:
     """What was settled for every group when the application was built."""
@@ -115,7 +120,7 @@ class GroupReplica:
 
     async def _start(self) -> None:
         config = self._spec.config
-        self._ranks = [self._spawn(rank) for rank in range(config.tensor_parallel_size)]
+        self._ranks = [self._spawn(rank) for rank in range(config.group_size)]
         await self._announce()
         sites: list[Site] = await asyncio.gather(*(rank.site.remote() for rank in self._ranks))
         self._nodes = tuple(site.node for site in sites)
@@ -192,7 +197,7 @@ class GroupReplica:
                 num_gpus=self._spec.gpus,
                 enable_task_events=False,
                 scheduling_strategy=PlacementGroupSchedulingStrategy(
-                    bundles, placement_group_bundle_index=rank
+                    bundles, placement_group_bundle_index=rank // ranks_in_bundle(self._spec.config)
                 ),
             )
             .remote(self._app_state, self._spec.environment)

@@ -14,6 +14,7 @@ from kvmesh.cli.commands import build_cli
 from kvmesh.cluster.config.serve import ServeConfig
 from kvmesh.cluster.errors import StartupError
 from kvmesh.cluster.model_files.headers import read_headers
+from kvmesh.worker.distributed.axes import Axes
 from kvmesh.worker.distributed.collectives import SingleRank
 from kvmesh.worker.distributed.placement import RankPlacement
 from kvmesh.worker.distributed.topology import Topology
@@ -102,7 +103,7 @@ def assert_foretold(folder, settings):
         flags = [f"--{name}={value}" for name, value in settings.items()]
         told = check(folder, "--device=cpu", *flags)["layouts"][0]
         free.return_value = FREE - told["weight_bytes"]
-        real = assemble(config, placement, CPU, 1, None, lambda *_: None)
+        real = assemble(config, placement, CPU, 1, Axes(), lambda *_: None)
     assert told["weight_bytes"] == _held_bytes(real.model)
     assert told["cache_bytes"] == real.pool_bytes
     assert told["cache_tokens"] == real.device_pool.blocks * config.block_size
