@@ -92,6 +92,11 @@ class CacheLayout(Struct, frozen=True):
         """It may have none of a lane."""
         return tuple(layer for layer in self.lanes[lane].layers if self.stage_of(layer) == stage)
 
+    def has_lane(self, lane: int, stage: int) -> bool:
+        if self.lanes[lane].kind is LaneKind.HIDDEN:
+            return stage == self.stages - 1
+        return bool(self.layers_of(lane, stage))
+
     @property
     def block_size(self) -> int:
         return self.format.block_size

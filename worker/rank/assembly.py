@@ -143,7 +143,7 @@ class _Assembler:
 
     def finish(self, depth: int) -> Assembly:
         config, layout, model = self._config, self._layout, self._model
-        cells = slot_cells(model, self._kernels, layout)
+        cells = slot_cells(model, self._kernels, layout, self._topology.identity.pipeline_rank or 0)
         # Those with the most heads and layers are the ranks whose memory must not be wasted.
         costs = slot_costs([SlotCells(*self._most(*slot)) for slot in cells])
         shape = PoolShape(model.lanes, costs, layout.block_size, self._step_tokens, self._context)

@@ -1,4 +1,4 @@
-"""A rank's cache memory on its device: its own shard of every lane."""
+"""A rank's cache memory on its device: its own heads of its stage's layers."""
 
 from collections import defaultdict
 from collections.abc import Callable, Sequence
@@ -38,7 +38,22 @@ class HiddenStore:
         self.rows[targets] = self.rows[sources]
 
 
-def slot_cells(model: Model, kernels: Kernels, layout: CacheLayout) -> list[SlotCells]:
+class AbsentStore:
+    """Stands for a lane that lies wholly in other stages. Its slots have no bytes here."""
+
+    def read(self, slots: Tensor) -> list[Tensor]:
+        return []
+
+    def write(self, slots: Tensor, parts: Sequence[Tensor]) -> None:
+        raise LookupError("this stage has no layer of that lane")
+
+    def copy(self, sources: Tensor, targets: Tensor) -> None:
+        pass
+
+
+def slot_cells(
+    model: Model, kernels: Kernels, layout: CacheLayout, stage: int = 0
+) -> list[SlotCells]:
     """What this rank's slots are made of, in each of the model's lanes."""
     found = []
 
@@ -47,7 +62,10 @@ def slot_cells(model: Model, kernels: Kernels, layout: CacheLayout) -> list[Slot
         return Cells.of(kernels.new_bytes(cells * size), cells, size)
 
     for lane in range(len(model.lanes)):
-        model.new_store(lane, 1, layout.block_size, Storage(_kv_type(layout), allot))
+        if layout.has_lane(lane, stage):
+            model.new_store(lane, 1, layout.block_size, Storage(_kv_type(layout), allot))
+        else:
+            found.append(SlotCells(0, 0))
     return found
 
 
@@ -65,24 +83,30 @@ class DeviceStores:
         size: PoolSize,
         broadcast: Callable[[Tensor], None] | None,
     ) -> None:
-        """`size` leaves out the scratch slots. `broadcast` is None for a group of one rank."""
+        """`size` leaves out the scratch slots. `broadcast` is None for a stage of one rank."""
         self.identity = identity
         self.device = kernels.device
         self._broadcast = broadcast
         self._arena = None
-        if len(size.costs) > 1:
-            page = page_bytes(slot_cells(model, kernels, layout), size.costs)
+        stage = identity.pipeline_rank or 0
+        self._held = {lane for lane in range(len(layout.lanes)) if layout.has_lane(lane, stage)}
+        if len(size.costs) > 1 and min(self._held, default=len(size.costs)) < len(size.costs):
+            page = page_bytes(slot_cells(model, kernels, layout, stage), size.costs)
             self._arena = Arena(kernels.new_bytes, size.pages, page, size.costs)
         self.lanes: list[SlotStore] = []
         for lane, cost in enumerate(size.costs):
+            if lane not in self._held:
+                self.lanes.append(AbsentStore())
+                continue
             allot = partial(self._arena.allot, lane) if self._arena else None
             storage, slots = Storage(_kv_type(layout), allot), 1 + size.pages // cost
             self.lanes.append(model.new_store(lane, slots, layout.block_size, storage))
-        rows = (1 + size.hidden_slots, model.hidden_size)
+        has_hidden = len(size.costs) in self._held
+        rows = (1 + size.hidden_slots * has_hidden, model.hidden_size)
         self.hidden = HiddenStore(
             torch.empty(rows, dtype=kernels.activation_dtype, device=self.device)
         )
-        self.lanes.append(self.hidden)
+        self.lanes.append(self.hidden if has_hidden else AbsentStore())
         self._last_slots = [*(size.pages // cost for cost in size.costs), size.hidden_slots]
         self._on_host = {n: s for n, s in enumerate(self.lanes) if isinstance(s, HostBlocks)}
         self.form = next((store.form for store in self._on_host.values()), "")
@@ -128,7 +152,7 @@ class DeviceStores:
 
     def copy(self, work: Sequence[Copy | Remap]) -> None:
         """As if one after another, in as few calls as that allows."""
-        for kind, run in groupby(work, type):
+        for kind, run in groupby((each for each in work if each.lane in self._held), type):
             if kind is Remap:
                 self._remap(cast(list[Remap], list(run)))
             else:
@@ -154,10 +178,10 @@ class DeviceStores:
                     self.lanes[lane].copy(sources[some], targets[some])
 
     def spread(self, blocks: Sequence[tuple[int, int]]) -> None:
-        """Give every rank the bytes that rank 0 has in these lanes and slots. Collective."""
+        """Give a stage's ranks the bytes that its first has in these lanes and slots. Collective."""
         if self._broadcast is None:
             return
-        for lane in sorted({lane for lane, _ in blocks}):
+        for lane in sorted({lane for lane, _ in blocks} & self._held):
             slots = sorted({slot for of, slot in blocks if of == lane})
             for run in self.runs(lane, len(slots)):
                 parts = self.read(lane, slots[run])

@@ -38,11 +38,17 @@ class CacheShard:
     identity: CacheRankIdentity
     shapes: Sequence[Sequence[PartShape]]  # for each lane
 
+    @property
+    def stage(self) -> int:
+        return self.identity.pipeline_rank or 0
+
     def heads(self, lane: int) -> range:
         return _heads_of(self.identity, self.layout.lanes[lane])
 
     def moves(self, lane: int) -> bool:
-        """Off the device, a lane that is the same on every rank is rank 0's alone."""
+        """Off the device, a lane that is the same on all ranks of a stage is its first's alone."""
+        if not self.layout.has_lane(lane, self.stage):
+            return False
         return not self.identity.tensor_parallel_rank or self.layout.lanes[lane].heads > 0
 
     def empty(self, lane: int, count: int) -> list[Tensor]:
