@@ -7,6 +7,7 @@ import gc
 import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
+from itertools import pairwise
 from types import FunctionType, ModuleType
 
 import torch
@@ -28,9 +29,9 @@ from kvmesh.worker.models.decoder import Decoder
 from kvmesh.worker.models.drafted import Drafted
 from kvmesh.worker.models.interface import Model
 from kvmesh.worker.models.layers import Experts
-from kvmesh.worker.models.layers.branches import Branches
 from kvmesh.worker.models.layers.head import Head
 from kvmesh.worker.models.loader import ModelSpec, build_model
+from kvmesh.worker.models.stages import bodies_of
 from kvmesh.worker.models.weight_sources import CheckpointWeights
 from kvmesh.worker.quant.stored import Headers
 from kvmesh.worker.sampling.batch import sampling_bytes
@@ -42,7 +43,7 @@ _Tensors = dict[str, tuple[str, tuple[int, ...]]]
 
 @dataclass(frozen=True)
 class Footprint:
-    """Of rank 0, which has the most."""
+    """Of the rank that has the most: of weights, and of each lane."""
 
     weights: int  # bytes, with the rope tables
     lanes: tuple[Lane, ...]
@@ -78,34 +79,57 @@ class Outline:
         for layer, each in enumerate(described):
             self._alike.setdefault(described.index(each), []).append(layer)
 
-    def footprint(self, config: GroupSettings, head: Head | None = None) -> Footprint:
-        """Raises `StartupError`, as a rank would, for tensors that do not fit the config."""
-        return self._weigh(config, head, None)
-
-    def with_draft(
-        self, config: GroupSettings, draft: "Outline", draft_config: GroupSettings
+    def footprint(
+        self,
+        config: GroupSettings,
+        head: Head | None = None,
+        draft: "tuple[Outline, GroupSettings] | None" = None,
+        cuts: tuple[int, ...] = (),
     ) -> Footprint:
-        own = self.footprint(config)
-        target = self._load(config, _MetaKernels(self._spec.dtype), [*self._alike])
-        assert isinstance(target, Decoder)
-        with naming_draft():
-            other = draft._weigh(draft_config, None, target)
-        return replace(
-            own,
-            weights=own.weights + other.weights,
-            lanes=own.lanes + other.lanes,
-            cells=own.cells + other.cells,
-            token_bytes=max(own.token_bytes, other.token_bytes),
-        )
+        """Raises `StartupError`, as a rank would, for tensors that do not fit the config."""
+        whole, drafter = self._weigh(config, head, None), 0
+        if draft is not None:
+            target = self._load(config, _MetaKernels(self._spec.dtype), [*self._alike])
+            assert isinstance(target, Decoder)
+            with naming_draft():
+                other = draft[0]._weigh(draft[1], None, target)
+            drafter = other.weights
+            whole = replace(
+                whole,
+                weights=whole.weights + drafter,
+                lanes=whole.lanes + other.lanes,
+                cells=whole.cells + other.cells,
+                token_bytes=max(whole.token_bytes, other.token_bytes),
+            )
+        if not cuts:
+            return whole
+        stages = [range(*ends) for ends in pairwise((0, *cuts, len(self._inside)))]
+        weights = [self._weights(config, layers, head, None) for layers in stages]
+        weights[-1] += drafter
+        layout = CacheLayout(CacheFormat("", config.block_size), whole.lanes, len(stages), cuts)
+        cells = []
+        for lane, (number, size) in enumerate(whole.cells):
+            most = max(len(layout.layers_of(lane, stage)) for stage in range(len(stages)))
+            cells.append(SlotCells(number // len(whole.lanes[lane].layers) * most, size))
+        return replace(whole, weights=max(weights), cells=cells)
+
+    def _weights(
+        self, config: GroupSettings, stage: range, head: Head | None, target: Decoder | None
+    ) -> int:
+        kernels = _MetaKernels(self._spec.dtype)
+        kinds = [own for alike in self._alike.values() if (own := [n for n in alike if n in stage])]
+        firsts = sorted(layers[0] for layers in kinds)
+        weights = _held_bytes(self._load(config, kernels, firsts, head, target, stage))
+        for layers in kinds:
+            if len(layers) > 1:
+                one, two = (_held_bytes(self._load(config, kernels, layers[:n])) for n in (1, 2))
+                weights += (two - one) * (len(layers) - 1)
+        return weights
 
     def _weigh(self, config: GroupSettings, head: Head | None, target: Decoder | None) -> Footprint:
         spec, kernels = self._spec, _MetaKernels(self._spec.dtype)
         model = self._load(config, kernels, [*self._alike], head, target)
-        weights = _held_bytes(model)
-        for layers in self._alike.values():
-            if len(layers) > 1:
-                one, two = (_held_bytes(self._load(config, kernels, layers[:n])) for n in (1, 2))
-                weights += (two - one) * (len(layers) - 1)
+        weights = self._weights(config, range(len(self._inside)), head, target)
 
         kv_type = None if config.kv_cache_dtype == "auto" else config.kv_cache_dtype
         form = CacheFormat("", config.block_size, kv_type=kv_type)
@@ -117,8 +141,7 @@ class Outline:
             lanes.append(structs.replace(lane, layers=tuple(layers)))
             cells.append(SlotCells(slot.number // len(lane.layers) * len(layers), slot.size))
 
-        bodies = [block.body for layer in spec.family.layers() for block in layer]
-        bodies += [each.body for b in bodies if isinstance(b, Branches) for each in b.blocks]
+        bodies = bodies_of(spec.family)
         chosen = max(
             (body.routing.top_k for body in bodies if isinstance(body, Experts)), default=0
         )
@@ -138,13 +161,16 @@ class Outline:
         layers: Sequence[int],
         head: Head | None = None,
         target: Decoder | None = None,
+        stage: range | None = None,
     ) -> Model:
         """With a `target`, only the draft model."""
         tensors = {name: each for n in layers for name, each in self._inside[n].items()}
         stored = None if self._random else Headers(self._outside | tensors)
         ranks = SingleRank()
         ranks.size = config.tensor_parallel_size
-        topology = _SomeLayers(len(self._inside), ranks, chosen=tuple(layers))
+        count, expert = len(self._inside), ranks if config.enable_expert_parallel else SingleRank()
+        stage = stage or range(count)
+        topology = _SomeLayers(count, ranks, expert=expert, chosen=tuple(layers), stage=stage)
         model = build_model(
             config, self._spec, stored, kernels, topology, lambda *_: None, head, target
         )
@@ -157,6 +183,15 @@ class Outline:
 @dataclass(frozen=True)
 class _SomeLayers(Topology):
     chosen: tuple[int, ...] = ()
+    stage: range = range(0)  # the layers that they stand for
+
+    @property
+    def embeds(self) -> bool:
+        return not self.stage.start
+
+    @property
+    def predicts(self) -> bool:
+        return self.stage.stop == self.model_layers
 
     @property
     def all_layers(self) -> Sequence[int]:

@@ -58,7 +58,7 @@ def lay_out(
         peak = held.weights + held.step_bytes(step_tokens, rows)
         left = memory.gpu_budget(config, hardware.memory, peak, hardware.memory - peak)
     else:
-        sharing = ranks * max(config.replica_bounds[1], 1)
+        sharing = config.group_size * max(config.replica_bounds[1], 1)
         room = hardware.memory // sharing
         left = memory.cpu_budget(hardware.memory - sharing * held.weights, sharing)
     hidden_bytes = spec.family.hidden_size * 4  # as it travels, in float32

@@ -15,7 +15,7 @@ from kvmesh.cluster.model_files.watched import ModelFiles
 from kvmesh.router.pipeline.service import load_text
 from kvmesh.router.versions import reading_from
 from kvmesh.worker.models import ModelSpec, inspect_model
-from kvmesh.worker.models.speculation import inspect_speculation
+from kvmesh.worker.models.speculation import cuts_with_drafter, inspect_speculation
 from kvmesh.worker.quant.formats import method_of
 
 _USUAL_SIZES = (1, 2, 4, 8, 16)
@@ -31,6 +31,7 @@ class Verdict(Struct):
     device: str
     memory_bytes: int
     tensor_parallel_size: int
+    pipeline_parallel_size: int
     supported: bool = False
     fits: bool = False  # with that many ranks
     reason: str | None = None
@@ -43,7 +44,13 @@ class Verdict(Struct):
 
 
 def check_model(config: ServeConfig, hardware: Hardware) -> Verdict:
-    verdict = Verdict(config.model, hardware.device, hardware.memory, config.tensor_parallel_size)
+    verdict = Verdict(
+        config.model,
+        hardware.device,
+        hardware.memory,
+        config.tensor_parallel_size,
+        config.pipeline_parallel_size,
+    )
     try:
         _fill(verdict, config, hardware)
     except StartupError as error:
@@ -69,12 +76,10 @@ def _fill(verdict: Verdict, config: ServeConfig, hardware: Hardware) -> None:
 
     def layout_of(group: ServeConfig) -> Layout:
         spec = inspect_model(group)
-        if draft:  # which has its own limits on the ranks
-            split = inspect_speculation(group, spec, hardware.device)
-            assert split and split.draft
-            held = outline.with_draft(group, draft, split.draft.config)
-        else:
-            held = outline.footprint(group, speculation.head if speculation else None)
+        split = inspect_speculation(group, spec, hardware.device) if draft else speculation
+        drafter = (draft, split.draft.config) if draft and split and split.draft else None
+        cuts = cuts_with_drafter(group, spec, split)
+        held = outline.footprint(group, split.head if split else None, drafter, cuts)
         return lay_out(group, spec, held, hardware, speculation.most_tokens if speculation else 0)
 
     for count in sorted({*_USUAL_SIZES, config.tensor_parallel_size}):

@@ -84,6 +84,8 @@ def _describe(verdict: "Verdict", console: Console) -> None:
     place = f"GPUs of {size}" if verdict.device == "cuda" else f"this CPU, with {size} free"
     console.print(f"\nOn {place}:", _table(verdict), "", sep="\n")
     asked = f"--tensor-parallel-size {verdict.tensor_parallel_size}"
+    if verdict.pipeline_parallel_size > 1:
+        asked += f" --pipeline-parallel-size {verdict.pipeline_parallel_size}"
     if verdict.fits:
         console.print(f"It fits with {asked}.", style="green")
     else:
@@ -92,7 +94,8 @@ def _describe(verdict: "Verdict", console: Console) -> None:
 
 def _table(verdict: "Verdict") -> Table:
     table = Table(box=None, pad_edge=False, header_style="dim")
-    for name in ("Ranks", "Weights a rank", "Cache a rank", "Cache tokens", "Longest request"):
+    ranks = "Ranks a stage" if verdict.pipeline_parallel_size > 1 else "Ranks"
+    for name in (ranks, "Weights a rank", "Cache a rank", "Cache tokens", "Longest request"):
         table.add_column(name, justify="right")
     for each in verdict.layouts:
         cache = format_size(each.cache_bytes), f"{each.cache_tokens:,}", f"{each.max_model_len:,}"

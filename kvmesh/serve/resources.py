@@ -109,7 +109,7 @@ def _check_stages(config: GroupSettings, rank: Resources, nodes: tuple[Resources
         fitting = [n for n in range(1, count) if sum(e.holds(rank) // n for e in nodes) >= stages]
         raise StartupError(
             f"a stage's {count} ranks must be on one node, and the cluster's nodes have no room "
-            f"for {stages} such stages: --tensor-parallel-size can be from 1 to {max(fitting)}"
+            f"for {stages} such stages: --tensor-parallel-size can be from 1 to {max(fitting, default=1)}"
         )
 
 

@@ -89,6 +89,20 @@ def test_the_ray_service_is_consistent():
     assert pod["terminationGracePeriodSeconds"] > config.drain_timeout + RETIRE_SLACK_SECONDS
 
 
+def test_the_two_node_example_asks_for_a_node_for_each_stage():
+    from ray.serve.schema import ServeDeploySchema
+
+    from kvmesh.serve.resources import Capacity, Resources, bundles_of, fit
+
+    text = (ROOT / "deploy/two-nodes.yaml").read_text()
+    config = load_config(
+        ServeDeploySchema.model_validate(yaml.safe_load(text)).applications[0].args
+    )
+    both = Resources(192, 16)
+    placed = fit(config, Capacity(both, both, nodes=(Resources(96, 8),) * 2))
+    assert bundles_of(config, placed.rank) == [{"GPU": 8}] * 2
+
+
 def test_the_launcher_accepts_its_config():
     from ray.autoscaler._private.util import prepare_config, validate_config  # noqa: TID251
 

@@ -211,6 +211,20 @@ def test_a_frozen_rank_is_killed_and_its_replacement_goes_on(nodes, server, undi
     assert_gone(nodes, victim, groups_left=1)
 
 
+def test_a_pipeline_spans_nodes_and_keeps_the_cache(nodes, server, undisturbed):
+    (old,), (prompt,) = server.hold(1), prompts("stages", 1)
+    text = server.complete(prompt).text
+    nodes.add_node(cpus=1)
+    nodes.deploy(**settings(), pipeline_parallel_size=2, port=port_of(server))
+    (new,) = server.wait_for_groups(1, without=[old["id"]])
+    assert len({rank["node"] for rank in new["ranks"]}) == 2
+    assert [rank["layers"] for rank in new["ranks"]] == [[0], [1]]
+    reply = server.complete(prompt)
+    assert (reply.text, reply.cached_tokens) == (text, 320)
+    assert stream_through(server, lambda group: None)[1][1].text == undisturbed[1]
+    assert_gone(nodes, old, groups_left=1)
+
+
 def test_a_group_outlives_a_silence_and_a_step_longer_than_the_health_timeout(nodes, server):
     (old,), (prompt,) = server.hold(1), prompts("other weights", 1)
     server.complete(prompt)

@@ -133,6 +133,7 @@ class SymbolicGroup:
         seed=0,
         failures=0.0,
         depth=1,
+        stages=1,
         drafting=None,
         draft_model=None,
         seconds=lambda plan: 0.0,
@@ -146,7 +147,7 @@ class SymbolicGroup:
         self.cache = BlockCache(self.layout, *sizes, 2 * disk, self.clock, self._late)
         self.scheduler = Scheduler(
             self.cache,
-            Limits(blocks * BLOCK, seqs, step, depth, MOST_DRAFTS if drafting else 0),
+            Limits(blocks * BLOCK, seqs, step, depth, MOST_DRAFTS if drafting else 0, stages),
             lambda new: [PlainSampler() for _ in new.seqs],
             drafting,
         )

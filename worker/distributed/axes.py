@@ -1,4 +1,4 @@
-"""The process groups that a rank belongs to: one of all its group's ranks, and one for each axis."""
+"""The process groups of a rank: one of all its group's ranks, and one for each axis."""
 
 from contextlib import ExitStack, closing
 from dataclasses import dataclass

@@ -2,6 +2,7 @@
 
 import json
 import shutil
+from types import SimpleNamespace
 from unittest import mock
 
 import pytest
@@ -20,6 +21,7 @@ from kvmesh.worker.distributed.placement import RankPlacement
 from kvmesh.worker.distributed.topology import Topology
 from kvmesh.worker.kernels.reference import TorchKernels
 from kvmesh.worker.models import inspect_model, load_model
+from kvmesh.worker.models.stages import cuts_of
 from kvmesh.worker.rank.assembly import assemble
 from tests.support.checkpoints import tiny_checkpoint
 from tests.support.drafts import with_draft_head
@@ -108,6 +110,23 @@ def assert_foretold(folder, settings):
     assert told["cache_bytes"] == real.pool_bytes
     assert told["cache_tokens"] == real.device_pool.blocks * config.block_size
     assert told["max_model_len"] == real.limits.max_model_len
+
+
+def test_it_foretells_the_heaviest_stage():
+    config = ServeConfig(model=str(small()), pipeline_parallel_size=2)
+    spec = inspect_model(config)
+    cuts, kernels, held = cuts_of(spec.family, 2), TorchKernels(CPU, spec.dtype), []
+    for stage in range(2):
+        topology = Topology(
+            spec.family.num_hidden_layers, pipeline=SimpleNamespace(rank=stage, size=2), cuts=cuts
+        )
+        held.append(_held_bytes(load_model(config, spec, kernels, topology, lambda *_: None)[0]))
+    whole, staged = (
+        check(small(), "--gpu-size=1GB", f"--pipeline-parallel-size={n}")["layouts"][0]
+        for n in (1, 2)
+    )
+    assert staged["weight_bytes"] == max(held) < 0.7 * whole["weight_bytes"]
+    assert staged["cache_tokens"] > 1.5 * whole["cache_tokens"]
 
 
 def test_it_foretells_a_shard_of_a_checkpoint_that_is_quantised_in_some_layers(copy):

@@ -2,7 +2,7 @@ import pytest
 
 from kvmesh.cluster.config.serve import ServeConfig
 from kvmesh.cluster.errors import StartupError
-from kvmesh.serve.resources import Capacity, Resources, fit
+from kvmesh.serve.resources import Capacity, Resources, bundles_of, fit
 
 
 def fixed(cpus, gpus, free_gpus=None, serving=False):
@@ -45,6 +45,16 @@ def test_a_growing_cluster_is_trusted_to_add_gpus():
 def test_groups_that_could_never_be_placed_are_refused(settings, capacity, words):
     with pytest.raises(StartupError, match=words):
         fit(ServeConfig(**settings), capacity)
+
+
+def test_a_stage_is_one_bundle_and_must_fit_a_node():
+    config, rank = ServeConfig(tensor_parallel_size=3, pipeline_parallel_size=2), Resources(1, 0.6)
+    assert bundles_of(config, rank) == [{"CPU": 3, "GPU": 3}] * 2
+    assert bundles_of(ServeConfig(tensor_parallel_size=3), rank) == [{"CPU": 1, "GPU": 0.6}] * 3
+    all_gpus = Resources(24, 6)
+    assert fit(config, Capacity(all_gpus, all_gpus, nodes=(Resources(12, 3),) * 2))
+    with pytest.raises(StartupError, match=r"on one node.* from 1 to 2"):
+        fit(config, Capacity(all_gpus, all_gpus, nodes=(Resources(8, 2),) * 3))
 
 
 def test_fractions_of_a_gpu_fit():
