@@ -55,7 +55,9 @@ def _usage(stream: bytes, output: int) -> dict[str, Any]:
 
 
 @contextmanager
-def serving(model: str, ranks: int = 1, quantization: str = "auto", stages: int = 1) -> Iterator[Server]:
+def serving(
+    model: str, ranks: int = 1, quantization: str = "auto", stages: int = 1
+) -> Iterator[Server]:
     """A server with default settings, whose ranks divide the cores, and which makes no drafts."""
     with kvmesh.local_cluster(
         model,

@@ -33,7 +33,7 @@ BODIES = [
 
 
 def configure(**settings):
-    model = str(tiny_checkpoint())
+    model = str(tiny_checkpoint(num_hidden_layers=3))
     return ServeConfig(
         model=model, served_model_name="tiny", dtype="float32", kv_cache_tokens=4096, **settings
     )
@@ -120,13 +120,20 @@ def streams_on(url, group):
 
 
 @pytest.mark.parametrize(
-    ("ranks", "victim", "blow"),
-    [(2, 1, signal.SIGKILL), (2, 1, signal.SIGSTOP), (1, 0, signal.SIGSTOP)],
+    ("ranks", "stages", "victim", "blow"),
+    [
+        (2, 1, 1, signal.SIGKILL),
+        (2, 1, 1, signal.SIGSTOP),
+        (1, 1, 0, signal.SIGSTOP),
+        (1, 3, 1, signal.SIGKILL),  # the middle stage
+    ],
 )
 def test_a_killed_or_frozen_rank_changes_no_text(
-    url, directory, spare, undisturbed, ranks, victim, blow
+    url, directory, spare, undisturbed, ranks, stages, victim, blow
 ):
-    config = configure(tensor_parallel_size=ranks, health_timeout=DEADLINE)
+    config = configure(
+        tensor_parallel_size=ranks, pipeline_parallel_size=stages, health_timeout=DEADLINE
+    )
     before = scrape(url).total("kvmesh_failovers_total", cause="lost")
     with running_group(config, f"doomed-{ranks}-{blow.name}", processes=True) as doomed:
         list_only(url, directory, doomed)
@@ -138,6 +145,7 @@ def test_a_killed_or_frozen_rank_changes_no_text(
                 os.kill(doomed.pids[0], signal.SIGCONT)
     assert [stream.texts for stream in streams] == undisturbed
     assert scrape(url).total("kvmesh_failovers_total", cause="lost") == before + len(streams)
+    eventually(lambda: not spare.load().blocks.leased)
 
 
 def test_when_the_only_group_is_killed_streams_wait_for_the_replacement(
