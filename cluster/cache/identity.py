@@ -60,8 +60,8 @@ class CacheRankIdentity(_Ordered, frozen=True):
 class CacheBlockId(_Ordered, frozen=True):
     """The stable identity of one sealed block: one layer's positions [start, end) on one rank.
 
-    `rank` is None for a block that is the same on every rank. Ids round-trip through
-    `msgspec.msgpack` and `msgspec.json`.
+    `rank` is None for a block that is the same on every rank, and has only `pipeline_rank` for one
+    that is the same throughout a stage. Ids round-trip through msgspec's msgpack and JSON.
     """
 
     session_id: int

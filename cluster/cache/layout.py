@@ -1,4 +1,4 @@
-"""How a model's cache is divided: into lanes of layers with one rule each, and by head over ranks.
+"""How a model's cache is divided: into lanes of layers with one rule each, and over ranks.
 
 The scheduler, index, tiers and router see lanes only, so none of them branches on the model.
 """
@@ -10,7 +10,7 @@ from enum import StrEnum
 from msgspec import Struct
 
 from kvmesh.cluster.cache.format import CacheFormat
-from kvmesh.cluster.cache.identity import CacheBlockId, CacheRankIdentity, CacheRepresentation
+from kvmesh.cluster.cache.identity import CacheBlockId, CacheRankIdentity, CacheRepresentation, Tier
 
 
 class LaneKind(StrEnum):
@@ -97,6 +97,16 @@ class CacheLayout(Struct, frozen=True):
             return stage == self.stages - 1
         return bool(self.layers_of(lane, stage))
 
+    def ranks_of(self, stage: int) -> range:
+        first = (self.stages - 1 - stage) * self.tensor_ranks
+        return range(first, first + self.tensor_ranks)
+
+    def keepers(self, lane: int) -> list[int]:
+        """The ranks that store and move it off the device. Of equal copies, a stage keeps one."""
+        stages = [stage for stage in range(self.stages) if self.has_lane(lane, stage)]
+        count = self.tensor_ranks if self.lanes[lane].heads else 1
+        return sorted(rank for stage in stages for rank in self.ranks_of(stage)[:count])
+
     @property
     def block_size(self) -> int:
         return self.format.block_size
@@ -129,13 +139,13 @@ class CacheLayout(Struct, frozen=True):
         return count
 
     def block_ids(self, lane: int, session_id: int, start: int, end: int) -> Iterator[CacheBlockId]:
-        """The ids that one span has in one lane: one for each layer and rank."""
+        """The ids that one span has in one lane: one for each layer and rank of its stage."""
         rule = self.lanes[lane]
         if rule.representation is None:
             return
-        owners = self._owners(rule)
+        owners = [self._owners(rule, stage) for stage in range(self.stages)]
         for layer in rule.layers:
-            for owner in owners:
+            for owner in owners[self.stage_of(layer)]:
                 yield CacheBlockId(session_id, layer, rule.representation, start, end, owner)
 
     def has_block(self, lane: int, block: CacheBlockId) -> bool:
@@ -144,11 +154,22 @@ class CacheLayout(Struct, frozen=True):
         return (
             block.representation == rule.representation
             and block.global_layer in rule.layers
-            and block.rank in self._owners(rule)
+            and block.rank in self._owners(rule, self.stage_of(block.global_layer))
         )
 
-    def _owners(self, rule: Lane) -> Sequence[CacheRankIdentity | None]:
-        return [self.rank_identity(rank) for rank in range(self.ranks)] if rule.heads else [None]
+    def holders(self, block: CacheBlockId, tier: Tier) -> Sequence[int | None]:
+        """The ranks that hold one of its `block_ids` in that tier. None stands for all."""
+        if block.rank is None:
+            return [None]
+        ranks = self.ranks_of(block.rank.pipeline_rank or 0)
+        if (share := block.rank.tensor_parallel_rank) is not None:
+            return [ranks[share]]
+        return ranks if tier == Tier.DEVICE else ranks[:1]
+
+    def _owners(self, rule: Lane, stage: int) -> Sequence[CacheRankIdentity | None]:
+        if rule.heads:
+            return [self.rank_identity(rank) for rank in self.ranks_of(stage)]
+        return [CacheRankIdentity(pipeline_rank=stage) if self.cuts else None]
 
     def rank_identity(self, rank: int) -> CacheRankIdentity:
         stage, share = coordinates(rank, self.tensor_ranks, self.stages)

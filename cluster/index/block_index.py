@@ -26,7 +26,7 @@ class Location(Struct, frozen=True):
     """Where one block rests."""
 
     group: str
-    rank: int | None  # None for a block that every rank has
+    rank: int | None  # its number in the group; None for a block that every rank has
     tier: str  # "device", "host" or "disk"
     slot: int | None  # None on disk
     store_id: str | None  # of the disk folder; None in memory
@@ -71,10 +71,11 @@ class _Group:
         self.put(structs.replace(record, places=()) for record in held)
         self.put(records)
 
-    def location(self, block: CacheBlockId, place: Place) -> Location:
-        rank = None if block.rank is None else block.rank.tensor_parallel_rank
-        slot, store = (None, self.store_id) if place.tier == Tier.DISK else (place.slot, None)
-        return Location(self.id, rank, Tier(place.tier).name.lower(), slot, store)
+    def locations(self, block: CacheBlockId, place: Place) -> list[Location]:
+        tier = Tier(place.tier)
+        slot, store = (None, self.store_id) if tier is Tier.DISK else (place.slot, None)
+        ranks = self.layout.holders(block, tier)
+        return [Location(self.id, rank, tier.name.lower(), slot, store) for rank in ranks]
 
 
 class BlockIndex:
@@ -105,16 +106,19 @@ class BlockIndex:
     def locate(self, block: CacheBlockId) -> list[Location]:
         """Every place where the block rests. The time depends only on the number of groups."""
         return [
-            group.location(block, place)
+            location
             for group in self._groups.values()
             for place in group.of_block(block)
             if group.layout.has_block(place.lane, block)
+            for location in group.locations(block, place)
         ]
 
     def add_group(self, group_id: str, layout: CacheLayout, store_id: str | None = None) -> None:
         """Start a group empty, expecting its event 0 or a snapshot."""
         self.remove_group(group_id)
-        kind = structs.replace(layout, ranks=1)  # groups of any size hold the same spans
+        kind = CacheLayout(
+            layout.format, layout.lanes, 1
+        )  # groups of any shape hold the same spans
         if kind not in self._tables:
             self._tables[kind] = HolderTable(kind, self._advice)
         table = self._tables[kind]
@@ -176,7 +180,7 @@ class BlockIndex:
     def blocks(
         self, group_id: str, prompt: Prompt, matched_len: int
     ) -> Iterator[tuple[CacheBlockId, Location]]:
-        """The blocks behind a match, span by span. A block in two tiers comes twice."""
+        """The blocks behind a match, span by span. A block in two places comes twice."""
         group = self._groups[group_id]
         hashes = prompt.hashes(group.layout)
         for start in range(0, matched_len, hashes.block_size):
@@ -187,7 +191,8 @@ class BlockIndex:
                 for block in group.layout.block_ids(
                     place.lane, record.session_id, record.start, record.end
                 ):
-                    yield block, group.location(block, place)
+                    for location in group.locations(block, place):
+                        yield block, location
 
     def capture(self) -> list[GroupSpans]:
         """A quick copy that later events do not change, so another thread may read it."""

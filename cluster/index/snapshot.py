@@ -1,6 +1,7 @@
 """The index as a file, in msgpack or JSON. Users store these, so version 1 must stay readable.
 
 The structures here are the format. They repeat those of the stream on purpose, which may change.
+Version 2 adds stages and expert ranks, and a file that has neither is written as version 1.
 """
 
 import zlib
@@ -18,7 +19,7 @@ from kvmesh.cluster.index.records import GroupSpans, pack_record
 from kvmesh.cluster.protocol.messages import Place, SpanRecord
 
 FORMAT = "kvmesh-index"
-VERSION = 1
+VERSION = 2
 
 _Count = Annotated[int, Meta(ge=0)]
 _Positive = Annotated[int, Meta(ge=1)]
@@ -47,7 +48,7 @@ class _StoredSpan(Struct, gc=False):
     places: list[tuple[_Count, Tier, int]]  # lane, tier, slot
 
 
-class _StoredGroup(Struct):
+class _StoredGroup(Struct, omit_defaults=True):
     id: str
     fingerprint: str
     block_size: _Positive
@@ -56,6 +57,8 @@ class _StoredGroup(Struct):
     store_id: str | None
     next_event: _Count
     spans: list[_StoredSpan]
+    cuts: tuple[_Positive, ...] = ()
+    expert_parallel: bool = False
 
 
 class _StoredHeader(Struct):
@@ -70,7 +73,8 @@ class _StoredFile(_StoredHeader):
 
 def encode_snapshot(groups: Iterable[GroupSpans], encoding: Literal["msgpack", "json"]) -> bytes:
     stored = [_store(group) for group in groups]
-    file = _StoredFile(FORMAT, VERSION, _checksum(stored), stored)
+    version = VERSION if any(group.cuts or group.expert_parallel for group in stored) else 1
+    file = _StoredFile(FORMAT, version, _checksum(stored), stored)
     return msgspec.json.encode(file) if encoding == "json" else msgspec.msgpack.encode(file)
 
 
@@ -79,10 +83,10 @@ def decode_snapshot(data: bytes) -> list[GroupSpans]:
     header = _decode(data, _StoredHeader)
     if header.format != FORMAT:
         raise SnapshotError(f"not an index snapshot: its format is {header.format!r}")
-    if header.version != VERSION:
+    if not 1 <= header.version <= VERSION:
         raise SnapshotError(
-            f"the index snapshot has version {header.version}, and this kvmesh reads version "
-            f"{VERSION}: use the kvmesh that wrote it, or a newer one"
+            f"the index snapshot has version {header.version}, and this kvmesh reads versions "
+            f"1 to {VERSION}: use the kvmesh that wrote it, or a newer one"
         )
     file = _decode(data, _StoredFile)
     if file.checksum != _checksum(file.groups):
@@ -128,6 +132,8 @@ def _store(group: GroupSpans) -> _StoredGroup:
             )
             for r in group.records()
         ],
+        cuts=layout.cuts,
+        expert_parallel=layout.expert_parallel,
     )
 
 
@@ -136,12 +142,15 @@ def _restore(group: _StoredGroup) -> GroupSpans:
     used = {lane for span in group.spans for lane, _, _ in span.places}
     if max(used, default=0) >= len(lanes) or all(lane.kind is LaneKind.HIDDEN for lane in lanes):
         raise SnapshotError(f"the index snapshot is damaged: group {group.id!r} lacks a lane")
+    if group.ranks % (len(group.cuts) + 1) or [*group.cuts] != sorted({*group.cuts}):
+        raise SnapshotError(f"the index snapshot is damaged: group {group.id!r} has wrong stages")
     records = [
         SpanRecord(
             s.hash, s.parent, s.start, s.end, s.session_id, tuple(Place(*p) for p in s.places)
         )
         for s in group.spans
     ]
-    layout = CacheLayout(CacheFormat(group.fingerprint, group.block_size), lanes, group.ranks)
+    form = CacheFormat(group.fingerprint, group.block_size)
+    layout = CacheLayout(form, lanes, group.ranks, group.cuts, group.expert_parallel)
     packed = list(map(pack_record, records))
     return GroupSpans(group.id, layout, group.store_id, group.next_event, packed)

@@ -117,6 +117,16 @@ def write_as_format_1(source, target):
     return target
 
 
+@dataclass(frozen=True)
+class AnyLayers(CacheShard):
+    """The format allows a piece any set of layers, and not only a stage's run."""
+
+    own: tuple
+
+    def layers(self, lane):
+        return () if lane else self.own
+
+
 class DiskRank:
     """A rank's disk tier. Each block's values follow from its span, head, layer and position."""
 
@@ -127,10 +137,10 @@ class DiskRank:
         self.layout = CacheLayout(CacheFormat(model, BLOCK), lanes, ranks)
         self._heads, self._layers, self._parts = lanes[0].head_range(rank, ranks), layers, parts
         own = [PartShape((len(self._heads), len(layers), BLOCK, n), kind) for kind, n in parts]
-        self._shard = CacheShard(self.layout, self.layout.rank_identity(rank), [own, []])
+        self._shard = AnyLayers(self.layout, self.layout.rank_identity(rank), [own, []], layers)
         self.reports = []
         self.folder = CacheFolder(root, budget)
-        self.tier = DiskTier(self.folder, self._shard, self.reports.append, layers)
+        self.tier = DiskTier(self.folder, self._shard, self.reports.append)
         self.catalog = Catalog(self.folder, self.layout, range(ranks))
 
     def hashes(self, tokens, salt=None):

@@ -13,7 +13,7 @@ MOST_BLOCKS = 2**20
 
 
 class SlotCells(NamedTuple):
-    """One rank's slot of a lane, as the pieces that no page's edge may cut. (0, 0) if it has none."""
+    """One rank's slot of a lane, as the pieces that no page's edge may cut. It may have none."""
 
     number: int
     size: int  # in bytes

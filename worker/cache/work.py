@@ -99,6 +99,7 @@ class Lender(Struct, frozen=True):
     ranks: int
     milestone: int  # its ranks hold the blocks once they have reached this
     timeout: float
+    cuts: tuple[int, ...] = ()  # as in its `CacheLayout`
 
 
 class Fetch(Struct):
@@ -121,8 +122,8 @@ class CacheWork(Struct, omit_defaults=True):
     """Done before the forward pass, in the order of these fields and of each list."""
 
     catch_ups: list[CatchUp] = []  # by the block tables as they were before this plan
-    # Lane and slot of fetched blocks that are the same on every rank. Only rank 0 stores and moves
-    # those outside the device, and then broadcasts them.
+    # Lane and slot of fetched blocks that are the same on every rank of a stage. Only its first
+    # stores and moves those outside the device, and then broadcasts them.
     spreads: list[tuple[int, int]] = []
     exports: list[Demote | Save] = []
     copies: list[Copy | Remap] = []

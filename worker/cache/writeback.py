@@ -23,9 +23,13 @@ class WriteBack:
         self._refused: dict[tuple[Span, int], None] = {}  # in memory, until a write succeeds again
         self._until_retry = 0
         self._in_flight = [0] * layout.ranks
-        # A block is on disk once every rank that stores the lane has found its shard there.
+        # A block is on disk once every rank that stores the lane has found its shard there, and
+        # rank 0 its shard or its receipt.
         self._shards: dict[tuple[bytes, int], int] = {}
-        self._all_shards = [(1 << layout.ranks) - 1 if rule.heads else 1 for rule in layout.lanes]
+        self._all_shards = [
+            sum(1 << rank for rank in {0, *layout.keepers(lane)})
+            for lane in range(len(layout.lanes))
+        ]
 
     @property
     def settled(self) -> bool:

@@ -118,10 +118,18 @@ class HostBlocks(Protocol):
 
     form: str  # stores of one form and cache format hold a head of a block as the same bytes
 
-    def read_heads(self, slots: Sequence[int], heads: slice, into: Sequence[Tensor]) -> None:
-        """In the portable form. `into` are contiguous, and have only those heads."""
+    def read_heads(
+        self,
+        slots: Sequence[int],
+        heads: slice,
+        into: Sequence[Tensor],
+        layers: slice = slice(None),
+    ) -> None:
+        """In the portable form. `into` are contiguous, and have only those heads and layers."""
 
-    def views(self, slots: Sequence[int], heads: slice) -> list[memoryview]:
+    def views(
+        self, slots: Sequence[int], heads: slice, layers: slice = slice(None)
+    ) -> list[memoryview]:
         """Those heads' own memory, slot by slot and layer by layer."""
 
 

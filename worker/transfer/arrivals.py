@@ -14,6 +14,7 @@ from torch import Tensor
 
 from kvmesh.worker.cache.work import Fetch, Report
 from kvmesh.worker.transfer.storage import RankStorage
+from kvmesh.worker.transfer.tiers.shard import Place
 from kvmesh.worker.transfer.tiers.side_stream import Mark
 
 log = logging.getLogger("kvmesh.cache")
@@ -47,10 +48,10 @@ class Arrival:
         return self._storage.device.form if self._storage.device.has_views(lane) else ""
 
     @contextmanager
-    def in_place(self, run: Sequence[int], heads: slice) -> Iterator[list[memoryview]]:
+    def in_place(self, run: Sequence[int], place: Place) -> Iterator[list[memoryview]]:
         """The fetch cannot end while this is open, so leave it by the deadline."""
         with self._slots(run) as (lane, slots):
-            yield self._storage.device.views(lane, slots, heads)
+            yield self._storage.device.views(lane, slots, place)
 
     def confirm(self, indexes: Iterable[int]) -> None:
         with self._lock:

@@ -53,7 +53,10 @@ class Exporter:
         def queue_from_host() -> None:
             queue(self._storage.host.read([block], CPU))
 
-        if not self._storage.shard.moves(block.lane):
+        shard = self._storage.shard
+        if shard.rank == 0 and not shard.moves(block.lane):
+            self._storage.in_turn(partial(self._disk.save, block, []))  # as a receipt
+        elif not shard.moves(block.lane):
             skip()
         elif block.tier is Tier.DEVICE:
             self._stage(block.lane, [block.slot], queue, skip)

@@ -9,7 +9,7 @@ from kvmesh.cluster.cache.identity import Tier
 from kvmesh.worker.cache.work import BlockRef
 from kvmesh.worker.transfer.milestones import Milestones
 from kvmesh.worker.transfer.storage import RankStorage
-from kvmesh.worker.transfer.tiers.shard import holds, within
+from kvmesh.worker.transfer.tiers.shard import Place, Region
 from kvmesh.worker.transfer.tiers.side_stream import Mark
 from kvmesh.worker.transfer.transport.channel import seconds_until
 from kvmesh.worker.transfer.transport.messages import Read, Shipment
@@ -30,15 +30,15 @@ class Supplier:
         if lane not in range(len(shard.shapes)) or any(block.lane != lane for block in blocks):
             raise LookupError("the blocks are not of one lane of this model")
         heads = range(read.first_head, read.stop_head)
-        if not holds(shard.heads(lane), heads):
-            raise LookupError(f"this rank has the heads {shard.heads(lane)}, not {heads}")
-        labels = [shard.label(block.span.hash, lane, heads) for block in blocks]
-        place = within(heads, shard.heads(lane))
+        region = Region(heads, range(read.first_layer, read.stop_layer))
+        shard.check_holds(lane, region)
+        labels = [shard.label(block.span.hash, lane, region) for block in blocks]
+        place = region.place_in(shard.regions[lane])
         mark = self._milestones.wait(read.milestone, seconds_until(deadline))
         if buffer is None:
             views = self._in_place(blocks, place)
             return Shipment(labels, describe_in_place(self._storage.device.form, views)), views
-        shapes, first = shapes_of(shard, lane, heads), 0
+        shapes, first = shapes_of(shard, lane, region), 0
         parcel = buffer.parcel(shapes, len(blocks))
         for _, alike in groupby(blocks, lambda block: block.tier):
             rows = slice(first, first := first + len(list(alike)))
@@ -48,16 +48,16 @@ class Supplier:
         self._storage.blank_tails(blocks, parcel.parts)
         return Shipment(labels, describe(shapes, len(blocks))), buffer.views([(0, parcel.nbytes)])
 
-    def _in_place(self, blocks: list[BlockRef], heads: slice) -> list[memoryview]:
+    def _in_place(self, blocks: list[BlockRef], place: Place) -> list[memoryview]:
         size = self._storage.shard.layout.block_size
         if any(block.tier is not Tier.DEVICE or block.span.length != size for block in blocks):
             raise LookupError("only whole blocks on the device can be read in place")
-        return self._storage.device.views(blocks[0].lane, [block.slot for block in blocks], heads)
+        return self._storage.device.views(blocks[0].lane, [block.slot for block in blocks], place)
 
     def _gather(
         self,
         blocks: list[BlockRef],
-        heads: slice,
+        place: Place,
         into: Sequence[Tensor],
         mark: Mark,
         deadline: float,
@@ -66,11 +66,11 @@ class Supplier:
         storage, lane = self._storage, blocks[0].lane
         if blocks[0].tier is Tier.DEVICE:
             with storage.side.after(mark):
-                storage.device.read_heads(lane, [block.slot for block in blocks], heads, into)
+                storage.device.read_place(lane, [block.slot for block in blocks], place, into)
             return
         if blocks[0].tier is Tier.HOST:
             found = storage.read_host(blocks, seconds_until(deadline))
         elif storage.read_disk(blocks, found := storage.shard.empty(lane, len(blocks))):
             raise FileNotFoundError("a block has gone from the disk cache")
         for target, part in zip(into, found, strict=True):
-            target.copy_(part[:, heads])
+            target.copy_(part[:, place.heads, place.layers])

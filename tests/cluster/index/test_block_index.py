@@ -7,7 +7,7 @@ import pytest
 from msgspec.structs import replace
 
 from kvmesh.cluster.cache.format import CacheFormat
-from kvmesh.cluster.cache.identity import CacheBlockId, CacheRepresentation, Tier
+from kvmesh.cluster.cache.identity import CacheBlockId, CacheRankIdentity, CacheRepresentation, Tier
 from kvmesh.cluster.cache.key import CacheKey
 from kvmesh.cluster.cache.layout import LaneKind
 from kvmesh.cluster.index import BlockIndex, CopyAdvice, Location, Match, Prompt, records
@@ -250,3 +250,31 @@ def test_advice_follows_the_copies_in_memory():
     assert advice.take() == {"b": sole}
     index.remove_group("c")
     assert advice.take() == {"a": sole}
+
+
+def test_in_a_pipeline_a_block_is_only_on_the_ranks_of_its_stage():
+    index, kind = BlockIndex(), CacheRepresentation.KEY_VALUE
+    layout = replace(layout_of(ranks=4), cuts=(1,), expert_parallel=True)
+    index.add_group("g", layout)
+    index.add_group("plain", layout_of())
+    announce(index, "g", chain(layout, range(4), session_id=7))
+    assert len(index._tables) == 1
+
+    found = {block: at.rank for block, at in index.blocks("g", Prompt(range(4)), 4)}
+    assert found == {
+        CacheBlockId(7, stage, kind, 0, 4, CacheRankIdentity(stage, share, share, 2)): rank
+        for rank, (stage, share) in enumerate([(1, 0), (1, 1), (0, 0), (0, 1)])
+    }
+    for block, rank in found.items():
+        assert [at.rank for at in index.locate(block)] == [rank]
+        assert not index.locate(replace(block, global_layer=1 - block.global_layer))
+
+
+@pytest.mark.parametrize(("tier", "ranks"), [(Tier.DEVICE, [2, 3]), (Tier.HOST, [2])])
+def test_in_a_pipeline_a_latent_block_belongs_to_its_stage(tier, ranks):
+    index, layout = BlockIndex(), replace(layout_of(LATENT, ranks=4), cuts=LATENT.layers[-1:])
+    index.add_group("g", layout)
+    announce(index, "g", chain(layout, range(4), tier, session_id=7))
+    block = CacheBlockId(7, LATENT.layers[0], LATENT.representation, 0, 4, CacheRankIdentity(0))
+    assert [at.rank for at in index.locate(block)] == ranks
+    assert not index.locate(replace(block, rank=None))

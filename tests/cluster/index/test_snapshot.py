@@ -7,6 +7,7 @@ from pathlib import Path
 import msgpack
 import msgspec
 import pytest
+from msgspec.structs import replace
 
 import kvmesh
 from kvmesh.cluster.cache.identity import Tier
@@ -89,9 +90,9 @@ def test_json_may_be_reformatted_and_saved_on_windows():
 
 
 def test_a_newer_version_is_named():
-    with pytest.raises(SnapshotError, match=r"version 2.*reads version 1"):
+    with pytest.raises(SnapshotError, match=r"version 3.*reads versions 1 to 2"):
         BlockIndex.from_snapshot(
-            b'{"format": "kvmesh-index", "version": 2, "groups": "of another shape"}'
+            b'{"format": "kvmesh-index", "version": 3, "groups": "of another shape"}'
         )
 
 
@@ -109,3 +110,20 @@ def test_damage_anywhere_is_refused_or_changes_nothing(encoding):
         except SnapshotError:
             continue
         assert index.capture() == captured  # such as the padding bits of base64
+
+
+@pytest.mark.parametrize("encoding", ENCODINGS)
+def test_stages_and_expert_ranks_need_version_2(encoding):
+    index, layout = sample(), replace(layout_of(ranks=4), cuts=(1,), expert_parallel=True)
+    index.add_group("stages", layout)
+    announce(index, "stages", chain(layout, range(6)))
+    data = encode_snapshot(index.capture(), encoding)
+    assert getattr(msgspec, encoding).decode(data)["version"] == 2
+    assert BlockIndex.from_snapshot(data).capture() == index.capture()
+
+
+def test_stages_that_the_ranks_cannot_make_are_refused():
+    index = BlockIndex()
+    index.add_group("g", replace(layout_of(ranks=3), cuts=(1,)))
+    with pytest.raises(SnapshotError, match="wrong stages"):
+        BlockIndex.from_snapshot(encode_snapshot(index.capture(), "json"))

@@ -54,6 +54,8 @@ LIES = {
     "its layers is": relabelled(layers=(1, 0)),
     "its format is": relabelled(format=CacheFormat("another", B)),
     "are not those of": relabelled(owner=CacheRankIdentity(None, 1, None, 2)),
+    "this rank has the layers": lambda ask, rank, read: ask(rank, replace(read, stop_layer=3)),
+    "the layers (0, 1) are not those of": relabelled(owner=CacheRankIdentity(1, 0, None, 1)),
 }
 
 

@@ -41,25 +41,36 @@ class Blocks:
         self.read_heads(slots.tolist(), slice(None), parts)
         return parts
 
-    def read_heads(self, slots: Sequence[int], heads: slice, into: Sequence[Tensor]) -> None:
-        chosen, memory, places = range(self._heads)[heads], self.cells.memory, self.cells.places
+    def read_heads(
+        self,
+        slots: Sequence[int],
+        heads: slice,
+        into: Sequence[Tensor],
+        layers: slice = slice(None),
+    ) -> None:
+        chosen, memory = range(self._heads)[heads], self.cells.memory
+        places = self.cells.places[layers]
         start = memory.data_ptr() + chosen.start * self._first.head_bytes()
         where = (start, places.data_ptr(), places.shape[1], memory.stride(0))
         shape = (self._block, len(chosen), self._dim, self._dim)
         some = _native.Cache(*where, *shape, self._type, self.latent)
-        some.read(self._layers, list(slots), self._addresses(len(slots), into, len(chosen)))
+        addresses = self._addresses(len(slots) * len(chosen) * len(places), into)
+        some.read(len(places), list(slots), addresses)
 
-    def views(self, slots: Sequence[int], heads: slice) -> list[memoryview]:
+    def views(
+        self, slots: Sequence[int], heads: slice, layers: slice = slice(None)
+    ) -> list[memoryview]:
         memory, head = self.cells.memory, self._first.head_bytes()
         chosen, stride = range(self._heads)[heads], memory.stride(0)
         flat = memory.as_strided([(len(memory) - 1) * stride + memory.shape[1]], [1]).numpy().data
-        starts = self.cells.places.numpy()[:, slots].T * stride + chosen.start * head
+        starts = self.cells.places.numpy()[layers, slots].T * stride + chosen.start * head
         size = len(chosen) * head
         return [flat[start : start + size] for start in starts.ravel().tolist()]
 
     def write(self, slots: Tensor, parts: Sequence[Tensor]) -> None:
         whole = [part.contiguous() for part in parts]
-        self._first.write(self._layers, slots.tolist(), self._addresses(len(slots), whole))
+        addresses = self._addresses(len(slots) * self._heads * self._layers, whole)
+        self._first.write(self._layers, slots.tolist(), addresses)
 
     def copy(self, sources: Tensor, targets: Tensor) -> None:
         self._first.copy(self._layers, sources.tolist(), targets.tolist())
@@ -72,11 +83,9 @@ class Blocks:
         shape = (self._block, heads, key_dim, value_dim)
         return _native.Cache(*where, *shape, self._type, self.latent)
 
-    def _addresses(
-        self, count: int, parts: Sequence[Tensor], heads: int | None = None
-    ) -> list[int]:
-        rows = count * (heads or self._heads)
+    def _addresses(self, rows: int, parts: Sequence[Tensor]) -> list[int]:
+        """A row is one head of one layer's block."""
         return [
-            address_of(part, rows * torch.Size(own.shape[1:]).numel(), own.dtype)
+            address_of(part, rows * torch.Size(own.shape[2:]).numel(), own.dtype)
             for part, own in zip(parts, self._parts, strict=True)
         ]

@@ -95,7 +95,7 @@ class Borrowing:
         if loan is None or not all(map(self._fits, loan.blocks)):
             self._inbox.put(PullRefused())
             return False
-        lender = Lender(peer, loan.ranks, loan.milestone, deadline - self._now())
+        lender = Lender(peer, loan.ranks, loan.milestone, deadline - self._now(), loan.cuts)
         transfer = self._inbox.ask(BeginPull(loan.blocks, lender, clears))
         stood = bool(self.ask(peer, GiveBack(loan.id), bool, max(1.0, deadline - self._now())))
         self._inbox.ask(FinishPull(transfer, stood, gained))

@@ -35,7 +35,8 @@ class Lending:
             blocks = self._find(borrow, prompt) if borrow.format == cache.layout.format else []
             cache.lease_all(blocks)
             places = [span.nearest(lane) for span, lane in blocks]
-            loan = Loan(next(self._ids), cache.layout.ranks, self._scheduler.milestone, places)
+            milestone, layout = self._scheduler.milestone, cache.layout
+            loan = Loan(next(self._ids), layout.ranks, milestone, places, layout.cuts)
         timer = threading.Timer(min(borrow.seconds, MOST_LOAN_SECONDS), self.take_back, (loan.id,))
         timer.daemon = True
         self._loans[loan.id] = (blocks, timer)

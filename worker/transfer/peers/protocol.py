@@ -33,6 +33,7 @@ class Loan(Struct):
     ranks: Annotated[int, Meta(ge=1, le=_MOST_RANKS)]
     milestone: int
     blocks: list[BlockRef]
+    cuts: Annotated[tuple[int, ...], Meta(max_length=_MOST_RANKS)] = ()  # as in its `CacheLayout`
 
 
 class GiveBack(_Request):

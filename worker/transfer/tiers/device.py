@@ -18,6 +18,7 @@ from kvmesh.worker.kernels.arena import Arena, Cells, PartShape
 from kvmesh.worker.kernels.interface import HostBlocks, Kernels, SlotStore, Storage
 from kvmesh.worker.kernels.kv_types import KV_TYPES
 from kvmesh.worker.models.interface import Model
+from kvmesh.worker.transfer.tiers.shard import Place
 
 _COPY_BYTES = 2**28  # a copy goes through memory of its own, and recurrent states are large
 
@@ -125,22 +126,22 @@ class DeviceStores:
     def read(self, lane: int, slots: Sequence[int]) -> list[Tensor]:
         return self.lanes[lane].read(self.index(slots))
 
-    def read_heads(
-        self, lane: int, slots: Sequence[int], heads: slice, into: Sequence[Tensor]
+    def read_place(
+        self, lane: int, slots: Sequence[int], place: Place, into: Sequence[Tensor]
     ) -> None:
         self._check(lane, slots)
         if store := self._on_host.get(lane):
-            store.read_heads(slots, heads, into)
+            store.read_heads(slots, place.heads, into, place.layers)
         else:
             for target, part in zip(into, self.read(lane, slots), strict=True):
-                target.copy_(part[:, heads], non_blocking=True)
+                target.copy_(part[:, place.heads, place.layers], non_blocking=True)
 
     def has_views(self, lane: int) -> bool:
         return lane in self._unpadded
 
-    def views(self, lane: int, slots: Sequence[int], heads: slice) -> list[memoryview]:
+    def views(self, lane: int, slots: Sequence[int], place: Place) -> list[memoryview]:
         self._check(lane, slots)
-        return self._unpadded[lane].views(slots, heads)
+        return self._unpadded[lane].views(slots, place.heads, place.layers)
 
     def _check(self, lane: int, slots: Sequence[int]) -> None:
         """A peer names them, and on a GPU a wrong one would end the process."""
@@ -178,7 +179,7 @@ class DeviceStores:
                     self.lanes[lane].copy(sources[some], targets[some])
 
     def spread(self, blocks: Sequence[tuple[int, int]]) -> None:
-        """Give a stage's ranks the bytes that its first has in these lanes and slots. Collective."""
+        """Give a stage's ranks what its first has in these lanes and slots. Collective."""
         if self._broadcast is None:
             return
         for lane in sorted({lane for lane, _ in blocks} & self._held):

@@ -42,11 +42,11 @@ class HostTier:
     def write(self, demotes: Sequence[Demote], parts: Sequence[Tensor]) -> None:
         """Blocks of one lane."""
         lane = demotes[0].lane
-        heads = self._shard.heads(lane)
+        own = self._shard.regions[lane]
         for row, demote in enumerate(demotes):
             for kept, given in self._pieces(lane, demote.host_pages, parts, row):
                 kept.copy_(given, non_blocking=True)
-            label = self._shard.label(demote.span, lane, heads)
+            label = self._shard.label(demote.span, lane, own)
             self._slots[lane][demote.host_slot] = label, demote.host_pages
 
     def spoil(self, demotes: Sequence[Demote]) -> None:
@@ -56,16 +56,16 @@ class HostTier:
 
     def read(self, blocks: Sequence[BlockRef], device: torch.device) -> list[Tensor]:
         """Blocks of one lane. Raises `WrongShard` if a slot holds anything else."""
-        lane = blocks[0].lane
+        shard, lane = self._shard, blocks[0].lane
         parts = [
             torch.empty((len(blocks), *part.shape), dtype=part.dtype, device=device)
-            for part in self._shard.shapes[lane]
+            for part in shard.shapes[lane]
         ]
         for row, block in enumerate(blocks):
             if block.slot not in self._slots[lane]:
                 raise WrongShard("it never reached the host cache")
             label, pages = self._slots[lane][block.slot]
-            self._shard.check(label, block.span.hash, lane, self._shard.heads(lane))
+            shard.check(label, block.span.hash, lane, shard.regions[lane], shard.layout)
             for kept, wanted in self._pieces(lane, pages, parts, row):
                 wanted.copy_(kept, non_blocking=True)
         return parts

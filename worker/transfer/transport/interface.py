@@ -7,6 +7,7 @@ from typing import Protocol
 
 from torch import Tensor
 
+from kvmesh.worker.transfer.tiers.shard import Place
 from kvmesh.worker.transfer.transport.channel import Channel
 from kvmesh.worker.transfer.transport.messages import Read, Shipment, Stage
 from kvmesh.worker.transfer.transport.pull import Pull, Run
@@ -33,8 +34,8 @@ class Target(Protocol):
     def form(self, lane: int) -> str:
         """The name of the slots' own form if `in_place` can show them, and else empty."""
 
-    def in_place(self, run: Run, heads: slice) -> AbstractContextManager[list[memoryview]]:
-        """Those heads' memory, to fill before the block is left."""
+    def in_place(self, run: Run, place: Place) -> AbstractContextManager[list[memoryview]]:
+        """That place's memory, to fill before the block is left."""
 
 
 class Transport(Protocol):

@@ -36,12 +36,14 @@ class Answer(_Message):
 
 
 class Read(_Message):
-    """To any rank: these heads of a run of lent blocks of one lane."""
+    """To any rank: these heads and layers of a run of lent blocks of one lane."""
 
     milestone: int
     blocks: Annotated[list[BlockRef], Meta(min_length=1, max_length=MOST_BLOCKS)]
     first_head: int
     stop_head: int
+    first_layer: int  # counted among the lane's
+    stop_layer: int
     timeout: Seconds
     in_place: bool = False  # in the pool's own form, and not the portable one
 

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from kvmesh.worker.kernels.arena import PartShape
-from kvmesh.worker.transfer.tiers.shard import CacheShard
+from kvmesh.worker.transfer.tiers.shard import CacheShard, Place, Region
 from kvmesh.worker.transfer.transport.channel import seconds_until
 from kvmesh.worker.transfer.transport.messages import MOST_BLOCKS
 
@@ -22,9 +22,10 @@ _HUGE_PAGE = 2**21
 Extent = tuple[int, int]  # an offset in a buffer, and a length
 
 
-def shapes_of(shard: CacheShard, lane: int, heads: range) -> list[PartShape]:
-    """The parts of a block of only those heads."""
-    return [PartShape((len(heads), *part.shape[1:]), part.dtype) for part in shard.shapes[lane]]
+def shapes_of(shard: CacheShard, lane: int, region: Region) -> list[PartShape]:
+    """The parts of a block of only that region."""
+    first = (len(region.heads), len(region.layers)) if region.layers else (len(region.heads),)
+    return [PartShape((*first, *p.shape[len(first) :]), p.dtype) for p in shard.shapes[lane]]
 
 
 def runs(count: int, block_bytes: int) -> list[slice]:
@@ -51,16 +52,24 @@ class Parcel:
         self.nbytes = sum(sizes)
         self._shapes, self._count = shapes, count
 
-    def extents(self, heads: slice) -> list[Extent]:
-        """Where some of its heads lie: part by part, and within a part block by block."""
-        if heads.stop - heads.start == self._shapes[0].shape[0]:
+    def extents(self, place: Place) -> list[Extent]:
+        """Where some of its heads and layers lie: by part, then by block, then by head."""
+        heads = range(self._shapes[0].shape[0])[place.heads]
+        all_layers = place.layers == slice(None)
+        if all_layers and len(heads) == self._shapes[0].shape[0]:
             return [(0, self.nbytes)]
         extents, start = [], 0
         for shape in self._shapes:
             size = shape.nbytes
             head = size // shape.shape[0]
-            first, length = start + heads.start * head, (heads.stop - heads.start) * head
-            extents += [(first + row * size, length) for row in range(self._count)]
+            if all_layers:
+                firsts, length = [heads.start * head], len(heads) * head
+            else:
+                layers, layer = range(shape.shape[1])[place.layers], head // shape.shape[1]
+                firsts = [number * head + layers.start * layer for number in heads]
+                length = len(layers) * layer
+            rows = range(start, start + self._count * size, size)
+            extents += [(row + first, length) for row in rows for first in firsts]
             start += self._count * size
         return extents
 

@@ -10,14 +10,14 @@ from typing import Any, NamedTuple
 
 from kvmesh.cluster.cache.hashing import HASH_BYTES, TOKEN_BYTES, PrefixHashes
 from kvmesh.cluster.cache.identity import Tier
-from kvmesh.cluster.cache.layout import CacheLayout, LaneKind
+from kvmesh.cluster.cache.layout import CacheLayout, LaneKind, coordinates
 from kvmesh.cluster.protocol.messages import DiskChanges, DiskCursor, Place, SpanRecord
 from kvmesh.worker.cache.spans import common_tokens
 from kvmesh.worker.cache.work import SpanInfo, Stored
 from kvmesh.worker.transfer.tiers.disk import header, names, rows
-from kvmesh.worker.transfer.tiers.disk.cover import assemble
+from kvmesh.worker.transfer.tiers.disk.cover import assemble, receipt
 from kvmesh.worker.transfer.tiers.disk.folder import CacheFolder
-from kvmesh.worker.transfer.tiers.disk.header import ALL_LAYERS, DamagedPiece, Extent
+from kvmesh.worker.transfer.tiers.disk.header import DamagedPiece, Extent
 
 _NEIGHBOURS = 8  # on each side
 _HASHES_A_QUERY = 500
@@ -52,10 +52,7 @@ class Catalog:
         self._folder = folder
         self._layout = layout
         self._shelf = names.shelf_name(layout.format.fingerprint, layout.block_size)
-        self._wanted = [
-            {Extent(rule.head_range(rank, layout.ranks), ALL_LAYERS) for rank in ranks}
-            for rule in layout.lanes
-        ]
+        self._wanted = [_extents(layout, lane, ranks) for lane in range(len(layout.lanes))]
         self._paged = layout.mask_of(LaneKind.PAGED)
         self._states = layout.mask_of(LaneKind.STATE)
         # A drafter's full lane may follow its target's windows.
@@ -237,6 +234,16 @@ class Catalog:
             if found.piece.span.hash == neighbour.hash:
                 return found.piece.span
         return None
+
+
+def _extents(layout: CacheLayout, lane: int, ranks: Sequence[int]) -> set[Extent]:
+    """What those ranks, of which one is rank 0, write of a lane."""
+    extents = set()
+    for rank in {*ranks} & {*layout.keepers(lane)}:
+        stage, share = coordinates(rank, layout.tensor_ranks, layout.stages)
+        heads = layout.lanes[lane].head_range(share, layout.tensor_ranks)
+        extents.add(Extent(heads, header.layer_bits(layout.layers_of(lane, stage))))
+    return extents or {receipt(layout)}
 
 
 def _end(index: Connection) -> DiskCursor:

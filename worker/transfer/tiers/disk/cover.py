@@ -4,7 +4,8 @@ from functools import lru_cache
 from itertools import groupby
 from typing import NamedTuple
 
-from kvmesh.worker.transfer.tiers.disk.header import ALL_LAYERS, Extent
+from kvmesh.cluster.cache.layout import CacheLayout
+from kvmesh.worker.transfer.tiers.disk.header import ALL_LAYERS, Extent, layer_bits
 from kvmesh.worker.transfer.tiers.shard import cover, within
 
 Window = tuple[slice, ...]  # into a part's heads and layers
@@ -13,6 +14,15 @@ Window = tuple[slice, ...]  # into a part's heads and layers
 class Take(NamedTuple):
     source: Window  # in the piece
     target: Window  # in the rank's part
+
+
+def receipt(layout: CacheLayout) -> Extent:
+    """That of a piece with no layer of its lane, which rank 0 writes if its stage has none.
+
+    The other stages may have folders of their own, so this is all that tells it of their pieces.
+    Any piece with the first head makes up this extent.
+    """
+    return Extent(range(1), layer_bits(layout.cuts[-1:]))
 
 
 def layers_in(extent: Extent, lane_layers: tuple[int, ...]) -> list[int]:

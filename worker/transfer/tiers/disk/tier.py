@@ -16,7 +16,7 @@ from kvmesh.cluster.cache.key import CacheKey
 from kvmesh.cluster.cache.layout import LaneKind
 from kvmesh.worker.cache.work import BlockRef, Report, SpanInfo
 from kvmesh.worker.transfer.tiers.disk import header, names, piece, rows
-from kvmesh.worker.transfer.tiers.disk.cover import Take, assemble, layers_in
+from kvmesh.worker.transfer.tiers.disk.cover import Take, assemble, layers_in, receipt
 from kvmesh.worker.transfer.tiers.disk.folder import CacheFolder
 from kvmesh.worker.transfer.tiers.disk.header import DamagedPiece, Extent, Piece
 from kvmesh.worker.transfer.tiers.disk.ledger import changing
@@ -34,23 +34,17 @@ class DiskTier:
     """One thread saves, purges and tends; any may read. It keeps nothing for each span."""
 
     def __init__(
-        self,
-        folder: CacheFolder,
-        shard: CacheShard,
-        report: Callable[[Report], None],
-        layers: Sequence[int] | None = None,
+        self, folder: CacheFolder, shard: CacheShard, report: Callable[[Report], None]
     ) -> None:
-        """`layers` are the global layers that this rank holds. None is all."""
         layout = shard.layout
         self._folder = folder
         self._shard = shard
         self._report = report
         self._shelf = names.shelf_name(layout.format.fingerprint, layout.block_size)
         self._own = [
-            Extent(
-                shard.heads(lane),
-                header.layer_bits(n for n in rule.layers if layers is None or n in layers),
-            )
+            Extent(shard.heads(lane), header.layer_bits(shard.layers(lane)))
+            if shard.layers(lane) or not rule.layers
+            else receipt(layout)
             for lane, rule in enumerate(layout.lanes)
         ]
         name = ",".join(map(rows.extent_text, self._own))
@@ -59,7 +53,7 @@ class DiskTier:
         self._warned_at = -math.inf
 
     def save(self, blocks: Sequence[tuple[BlockRef, Sequence[Tensor]]]) -> None:
-        """Each with one slot's parts, on the host."""
+        """Each with one slot's parts, on the host, or with none for a `receipt`."""
         try:
             self._note_reads()
             saved = self._writer.write([self._encode(*each) for each in blocks])
@@ -111,7 +105,9 @@ class DiskTier:
 
     def _encode(self, block: BlockRef, parts: Sequence[Tensor]) -> Write:
         layout, span, extent = self._shard.layout, block.span, self._own[block.lane]
-        if layout.lanes[block.lane].kind is LaneKind.PAGED:
+        if not parts:
+            parts = [torch.zeros(1, dtype=torch.uint8)]
+        elif layout.lanes[block.lane].kind is LaneKind.PAGED:
             # The rest of a short block is stale, and may be another request's.
             parts = [part[:, :, : span.length] for part in parts]
         metadata = header.describe(layout.format.fingerprint, span, block.lane, extent)
