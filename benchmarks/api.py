@@ -42,6 +42,7 @@ class Instant:
     """Both the backend and its one generation."""
 
     group = system_fingerprint = "instant"
+    prefill_group = None
 
     def __init__(self, output: list[int]) -> None:
         self.output = output

@@ -30,6 +30,10 @@ class Generation(Protocol):
         """The id of the group that was chosen."""
 
     @property
+    def prefill_group(self) -> str | None:
+        """The id of the group that computes the prompt, if that is another."""
+
+    @property
     def system_fingerprint(self) -> str:
         """Names the version of the model that makes the reply. It never changes in a request."""
 

@@ -21,6 +21,7 @@ from pydantic import (
 )
 
 from kvmesh.cluster.config.addresses import is_loopback, parse_origin
+from kvmesh.cluster.config.roles import Role
 from kvmesh.cluster.config.sizes import parse_count, parse_size
 from kvmesh.cluster.config.speculative import SpeculativeConfig
 
@@ -296,6 +297,15 @@ class ServeConfig(GroupSettings):
     routing_policy: RoutingPolicyName = "kvmesh"
     """How a request's group is chosen. Under overload, kvmesh lets the largest requests wait."""
 
+    prefill_replicas: int | None = Field(default=None, ge=0, le=_MOST_GROUPS)
+    """Hold this many groups that only prefill, beside the others. Unset: none, or autoscaled."""
+    min_prefill_replicas: int | None = Field(default=None, ge=0, le=_MOST_GROUPS)
+    """The fewest prefill groups; at 0 a long prompt starts one. Unset: 1, if there are any."""
+    max_prefill_replicas: int | None = Field(default=None, ge=1, le=_MOST_GROUPS)
+    """The most prefill groups. Unset: as many as at the start."""
+    prefill_tensor_parallel_size: int | None = Field(default=None, ge=1)
+    """Ranks that share each layer in a prefill group. Unset: as in the other groups."""
+
     api_key: SecretStr | None = None
     """The key that clients must send. Also read from KVMESH_API_KEY."""
     admin_key: SecretStr | None = None
@@ -306,6 +316,25 @@ class ServeConfig(GroupSettings):
     def for_groups(self) -> GroupSettings:
         """Without the keys, and without all else that only gateways and the autoscaler use."""
         return GroupSettings(**{name: getattr(self, name) for name in GroupSettings.model_fields})
+
+    @property
+    def has_prefill_groups(self) -> bool:
+        """Whether there is such a role, even if it has no group at the start."""
+        counts = self.prefill_replicas, self.min_prefill_replicas, self.max_prefill_replicas
+        return any(count is not None for count in counts)
+
+    @property
+    def roles(self) -> dict[Role, "ServeConfig"]:
+        """For each role, the settings in which its counts and its shape have the plain names."""
+        if not self.has_prefill_groups:
+            return {Role.BOTH: self}
+        plain = {
+            "replicas": self.prefill_replicas,
+            "min_replicas": self.min_prefill_replicas,
+            "max_replicas": self.max_prefill_replicas,
+            "tensor_parallel_size": self.prefill_tensor_parallel_size or self.tensor_parallel_size,
+        }
+        return {Role.BOTH: self, Role.PREFILL: self.model_copy(update=plain)}
 
     @property
     def on_loopback(self) -> bool:
@@ -327,12 +356,13 @@ class ServeConfig(GroupSettings):
         """The largest count that can be held."""
         return self.max_replicas or _MOST_GROUPS
 
-    def check_hold(self, replicas: int) -> None:
+    def check_hold(self, replicas: int, role: Role = Role.BOTH) -> None:
         """Raises ValueError if that many groups cannot be held."""
-        if replicas < (self.min_replicas or 0):
-            raise ValueError(f"replicas is {replicas}, below min_replicas {self.min_replicas or 0}")
-        if replicas > self.max_groups:
-            raise ValueError(f"replicas is {replicas}, above max_replicas {self.max_groups}")
+        own, name = self.roles[role], role.count_name
+        if replicas < (own.min_replicas or 0):
+            raise ValueError(f"{name} is {replicas}, below min_{name} {own.min_replicas or 0}")
+        if replicas > own.max_groups:
+            raise ValueError(f"{name} is {replicas}, above max_{name} {own.max_groups}")
 
     _policy_spelt = field_validator("routing_policy", mode="before")(_usual_spelling)
 
@@ -378,10 +408,17 @@ class ServeConfig(GroupSettings):
                 "the admin key is the same as the API key, which would make every client an "
                 "admin; choose another, or leave it unset"
             )
-        if (self.min_replicas or 0) > self.max_groups:
+        if self.prefill_tensor_parallel_size and not self.has_prefill_groups:
             raise ValueError(
-                f"min_replicas {self.min_replicas} is above max_replicas {self.max_replicas}"
+                "prefill_tensor_parallel_size is set, but there are no prefill groups; "
+                "set prefill_replicas too"
             )
-        if self.replicas is not None:
-            self.check_hold(self.replicas)
+        for role, own in self.roles.items():
+            name = role.count_name
+            if (own.min_replicas or 0) > own.max_groups:
+                raise ValueError(
+                    f"min_{name} {own.min_replicas} is above max_{name} {own.max_replicas}"
+                )
+            if own.replicas is not None:
+                self.check_hold(own.replicas, role)
         return self

@@ -16,7 +16,7 @@ from kvmesh.cluster.model_files.model_text import ModelText
 from kvmesh.cluster.model_files.served_model import ServedModel
 from kvmesh.cluster.protocol.request import Delta, GenerateRequest
 
-PROTOCOL_VERSION = 6
+PROTOCOL_VERSION = 7
 HEARTBEAT_SECONDS = 1.0
 
 
@@ -130,6 +130,8 @@ class Counters(Struct):
     drafts: int = 0  # one for each step of a sequence that verified any draft tokens
     draft_tokens: int = 0
     accepted_draft_tokens: int = 0
+    handover_tokens: int = 0  # pulled from the prefill groups that computed them; these are no hits
+    early_handover_tokens: int = 0  # of those, asked for while their prompt was being computed
 
     @property
     def hit_tokens(self) -> dict[str, int]:
@@ -152,6 +154,7 @@ class Load(Struct, frozen=True):
     disk_blocks: int = 0
     rates: Rates = Rates()
     counters: Counters | None = None
+    expected: int = 0  # of `waiting`, those whose prompts are still on a prefill group
 
 
 class _Tagged(Struct, tag=True, omit_defaults=True):
@@ -173,8 +176,26 @@ class Submit(_Tagged):
     cleared: bool = False  # it began before its cache key's last clear, and must leave no blocks
 
 
+class Expect(_Tagged):
+    """Another group prefills a request, whose `Submit` will follow. Pull its blocks meanwhile."""
+
+    request_id: str
+    prompt: list[int]
+    cache_key: CacheKey
+    choices: int
+    source: str
+    sealed: int = 0  # tokens of the prompt that the source has already
+
+
+class Sealed(_Tagged):
+    """The source of an expected request has that many of its tokens by now."""
+
+    request_id: str
+    tokens: int
+
+
 class Cancel(_Tagged):
-    """The group sends nothing more for what is cancelled."""
+    """The group sends nothing more for what is cancelled, and keeps nothing for a hand-over."""
 
     request_id: str
     choice: int | None = None  # None is all
@@ -218,7 +239,7 @@ class Update(_Tagged):
     events: list[SpanRecord]
     deltas: list[Delta]
     load: Load
-    submits: int  # how many `Submit`s of this connection `load` accounts for
+    submits: int  # how many `Submit`s and `Expect`s of this connection `load` accounts for
 
 
 class Cleared(_Tagged):
@@ -240,5 +261,5 @@ class Heartbeat(_Tagged):
     sent: float = 0.0  # on the group's monotonic clock
 
 
-ToGroup = Hello | Submit | Cancel | WantSnapshot | Clear | Copies | ListDisk
+ToGroup = Hello | Submit | Expect | Sealed | Cancel | WantSnapshot | Clear | Copies | ListDisk
 ToGateway = Snapshot | Update | Cleared | DiskListed | ModelTextReply | Heartbeat

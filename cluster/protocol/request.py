@@ -44,6 +44,7 @@ class Task(StrEnum):
 
     GENERATE = "generate"
     SCORE = "score"  # sample nothing; give the prompt's scores, if `prompt_logprobs` asks for them
+    PREFILL = "prefill"  # sample the first token, and keep the blocks for another group to pull
 
 
 class GenerateRequest(Struct, frozen=True, omit_defaults=True):
@@ -60,6 +61,8 @@ class GenerateRequest(Struct, frozen=True, omit_defaults=True):
     resume_at: int | None = None
     task: Task = Task.GENERATE
     prediction: list[int] = []  # what the client expects much of the output to be
+    # After a failed hand-over: any more of the prompt was computed for this request, and is no hit.
+    cached_at_most: int | None = None
 
 
 class Finish(StrEnum):
@@ -68,6 +71,7 @@ class Finish(StrEnum):
     CANCELLED = "cancelled"
     ERROR = "error"
     MOVED = "moved"  # a retiring group gives the sequence back; the gateway continues it elsewhere
+    PREFILLED = "prefilled"  # `Task.PREFILL` is done; the gateway continues it likewise
 
 
 class TokenScore(Struct, frozen=True, array_like=True):

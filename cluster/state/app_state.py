@@ -15,6 +15,7 @@ import msgspec
 import ray
 from msgspec import Struct
 
+from kvmesh.cluster.config.roles import Role
 from kvmesh.cluster.config.serve import ServeConfig
 from kvmesh.cluster.errors import StartupError
 from kvmesh.cluster.ray_internals import RayKeyValues, WaitingKeyValues
@@ -55,6 +56,10 @@ def _settings(config: ServeConfig) -> tuple[int | None, int | None, int | None]:
     return config.replicas, config.min_replicas, config.max_replicas
 
 
+def _key(name: str, role: Role) -> str:
+    return name if role is Role.BOTH else f"{name}-{role}"
+
+
 class AppState:
     def __init__(self, app: str) -> None:
         self._app = app
@@ -89,20 +94,21 @@ class AppState:
                 self.withdraw(group)
         return records
 
-    def hold(self, config: ServeConfig, replicas: int | None) -> None:
-        self._put("hold", msgspec.msgpack.encode(_Hold(replicas, _settings(config))))
+    def hold(self, config: ServeConfig, replicas: int | None, role: Role = Role.BOTH) -> None:
+        """Here and in `held`, `config` is the role's own."""
+        self._put(_key("hold", role), msgspec.msgpack.encode(_Hold(replicas, _settings(config))))
 
-    def held(self, config: ServeConfig) -> int | None:
-        data = self._get("hold")
+    def held(self, config: ServeConfig, role: Role = Role.BOTH) -> int | None:
+        data = self._get(_key("hold", role))
         hold = msgspec.msgpack.decode(data, type=_Hold) if data else None
         return hold.replicas if hold and hold.settings == _settings(config) else config.replicas
 
-    def wake(self) -> None:
-        self._put("wake", str(time.time_ns()).encode())
+    def wake(self, role: Role = Role.BOTH) -> None:
+        self._put(_key("wake", role), str(time.time_ns()).encode())
 
-    def last_wake(self) -> bytes | None:
+    def last_wake(self, role: Role = Role.BOTH) -> bytes | None:
         """Changes with each `wake`. Not a time to compare: the nodes' clocks may differ."""
-        return self._get("wake")
+        return self._get(_key("wake", role))
 
     def agree(self, deployment: str, name: str, propose: Callable[[], str]) -> str:
         """One value for all of a deployment's processes: that of the first to propose one."""
@@ -133,8 +139,10 @@ class AppState:
 
     def forget(self) -> None:
         """Drop what an earlier run left, except the records of groups that still live."""
-        for key in ("hold", "wake", "failure"):
-            self._delete(key)
+        self._delete("failure")
+        for role in Role:
+            self._delete(_key("hold", role))
+            self._delete(_key("wake", role))
         living = {record.listing.deployment for record in self.groups()}
         for key in self._under("agreed/"):
             if key.partition("/")[0] not in living:

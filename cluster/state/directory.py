@@ -6,6 +6,7 @@ from typing import Protocol
 from msgspec import Struct
 
 from kvmesh.cluster.cache.key import CacheKey
+from kvmesh.cluster.config.roles import Role
 from kvmesh.cluster.protocol.messages import GroupInfo, GroupState
 from kvmesh.cluster.state.response_store import KeyValues
 
@@ -19,6 +20,7 @@ class GroupListing(Struct, frozen=True):
     # The Unix time from which new requests go to its version; None while it cannot take them yet.
     serves_from: float | None = 0.0
     refusal: str | None = None  # why it has loaded and does not join
+    role: Role = Role.BOTH
 
     @property
     def version(self) -> str | None:
@@ -33,13 +35,13 @@ class Directory(Protocol):
     async def groups(self) -> list[GroupListing]:
         """The live groups. Cheap enough to call every second. May raise if Ray's head is away."""
 
-    async def wake(self) -> None:
-        """Say that requests wait and no group is ready. Returns at once; repeat while they wait."""
+    async def wake(self, role: Role = Role.BOTH) -> None:
+        """Say that requests find no such group ready. Returns at once; repeat while they do."""
 
-    async def hold(self, replicas: int | None) -> None:
+    async def hold(self, replicas: int | None, role: Role = Role.BOTH) -> None:
         """Hold the number of groups, or with None return it to the autoscaler."""
 
-    async def held(self) -> int | None:
+    async def held(self, role: Role = Role.BOTH) -> int | None:
         """The number being held, if any."""
 
     async def purge_disks(self, key: CacheKey | None, but: Collection[str]) -> list[str]:

@@ -2,10 +2,12 @@
 
 Groups of one deployment serve one version: one that has loaded another waits until they are gone.
 A new deployment's version takes over, at an announced time, once it has as many groups as the old.
+Prefill groups have no say in that, since they serve no request alone.
 """
 
 from collections.abc import Iterable, Sequence
 
+from kvmesh.cluster.config.roles import Role
 from kvmesh.cluster.protocol.messages import GroupInfo, GroupState
 from kvmesh.cluster.state.directory import GroupListing
 
@@ -42,7 +44,9 @@ def refusal(own: GroupInfo, served: GroupInfo) -> str:
 
 def takeover_time(own: GroupListing, listings: Iterable[GroupListing], now: float) -> float | None:
     """`serves_from` for a group that is about to be ready."""
-    ready = [other for other in listings if other.state is GroupState.READY]
+    if own.role is Role.PREFILL:
+        return None
+    ready = [g for g in listings if g.state is GroupState.READY and g.role is Role.BOTH]
     ours = [other for other in ready if other.version == own.version]
     theirs = [other for other in ready if other.version != own.version]
     our_time, their_time = _latest(ours), _latest(theirs)

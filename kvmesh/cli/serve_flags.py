@@ -31,6 +31,7 @@ _PANELS = {
     "Replies": ["chat_template", "seed"],
     "Each group": ["tensor_parallel_size"],
     "Scaling and routing": ["replicas"],
+    "Prefill groups": ["prefill_replicas"],
     "Cache": ["block_size"],
     "Access": ["api_key"],
     "Logs": ["log_level"],

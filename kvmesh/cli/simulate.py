@@ -29,6 +29,19 @@ def simulate(
     ] = None,
     as_json: AsJson = False,
     replicas: Annotated[int, positive("Groups.", _CLUSTER)] = Scenario.groups,
+    prefill_replicas: Annotated[
+        int,
+        typer.Option(
+            min=0, metavar="N", help="Groups that only prefill.", rich_help_panel=_CLUSTER
+        ),
+    ] = 0,
+    tensor_parallel_size: Annotated[
+        int, positive("Ranks of a group, whose pool and speeds the other flags give.", _CLUSTER)
+    ] = 1,
+    prefill_tensor_parallel_size: Annotated[
+        int | None,
+        positive("Ranks of a prefill group; its pool and rate grow with them.", _CLUSTER),
+    ] = None,
     kv_cache_tokens: Annotated[
         int, positive("A group's device pool.", _CLUSTER)
     ] = Scenario.device_tokens,
@@ -68,8 +81,17 @@ def simulate(
         )
     if kv_cache_tokens < trace_block_size:
         raise StartupError(f"--kv-cache-tokens must be at least one block of {trace_block_size}")
+    if prefill_tensor_parallel_size and not prefill_replicas:
+        raise StartupError("--prefill-tensor-parallel-size needs --prefill-replicas")
+    prefill_size = (prefill_tensor_parallel_size or tensor_parallel_size) / tensor_parallel_size
+    if kv_cache_tokens * prefill_size < trace_block_size:
+        raise StartupError(
+            f"a prefill group's pool must be at least one block of {trace_block_size}"
+        )
     scenario = Scenario(
         groups=replicas,
+        prefill_groups=prefill_replicas,
+        prefill_group_size=prefill_size,
         device_tokens=kv_cache_tokens,
         host_tokens=host_cache_tokens,
         max_num_seqs=max_num_seqs,

@@ -98,21 +98,56 @@ def _watch(fetch: Callable[[], Any], console: Console, as_json: bool) -> None:
 
 
 def _describe(cluster: Any) -> RenderableType:
-    groups, scaling = cluster["groups"], cluster["scaling"]
-    least, most = scaling["min_replicas"], scaling["max_replicas"]
-    summary = [f"{sum(g['state'] == 'ready' for g in groups)} of {len(groups)} groups ready"]
-    if scaling["held"] is not None:
-        summary.append(f"held at {scaling['held']}")
-    elif least != most:
-        summary.append(f"autoscaling from {least} to {most}")
+    groups = cluster["groups"]
+    prefill = [group for group in groups if group.get("role") == "prefill"]
+    others = [group for group in groups if group not in prefill]
+    summary = _counts(others, "groups", cluster["scaling"])
     if cluster["awaiting_group"]:
         summary.append(f"{cluster['awaiting_group']} waiting for a group")
     if speculation := _speculation(groups):
         summary.append(speculation)
     model = Text(cluster["model"], "bold", no_wrap=True, overflow="ignore")
     heading = [model, Text(", ".join(summary))]
+    if scaling := cluster.get("prefill_scaling"):
+        handed = sum(group["counters"]["handover_tokens"] for group in others)
+        incoming = sum(group["incoming"] for group in others)
+        parts = _counts(prefill, "prefill groups", scaling)
+        parts += (f"{handed:,} tokens handed over", f"{incoming:,} sequences on their way")
+        heading.append(Text(", ".join(parts)))
     refusals = [Text(group["refusal"], "yellow") for group in groups if group.get("refusal")]
-    return Group(*heading, Text(), _table(groups), *refusals) if groups else Group(*heading)
+    if not groups:
+        return Group(*heading)
+    return Group(*heading, Text(), _table(others + prefill), *_rank_table(groups), *refusals)
+
+
+def _counts(groups: list[Any], noun: str, scaling: Any) -> list[str]:
+    least, most = scaling["min_replicas"], scaling["max_replicas"]
+    parts = [f"{sum(g['state'] == 'ready' for g in groups)} of {len(groups)} {noun} ready"]
+    if scaling["held"] is not None:
+        parts.append(f"held at {scaling['held']}")
+    elif least != most:
+        parts.append(f"autoscaling from {least} to {most}")
+    return parts
+
+
+def _rank_table(groups: list[Any]) -> list[RenderableType]:
+    """Only for groups with stages or expert ranks, since the others' ranks are all alike."""
+    axes = ("pipeline_rank", "tensor_parallel_rank", "expert_parallel_rank")
+    table = Table(box=None, pad_edge=False, padding=(0, 1, 0, 0), header_style="dim")
+    for name in ("Group", "Rank", "Stage", "Tensor", "Expert", "Layers", "Node"):
+        table.add_column(name, overflow="fold")
+    for group in groups:
+        for rank in group["ranks"]:
+            stage, _, expert = places = [rank.get(axis) for axis in axes]
+            if stage is not None or expert is not None:
+                layers = rank["layers"]
+                table.add_row(
+                    Text(group["id"]),
+                    *("-" if place is None else str(place) for place in (rank["rank"], *places)),
+                    f"{layers[0]}-{layers[-1]}" if layers else "-",
+                    Text(rank["node"]),
+                )
+    return [Text(), table] if table.row_count else []
 
 
 def _speculation(groups: list[Any]) -> str | None:
@@ -128,7 +163,8 @@ def _speculation(groups: list[Any]) -> str | None:
 
 def _table(groups: list[Any]) -> Table:
     table = Table(box=None, pad_edge=False, padding=(0, 1, 0, 0), header_style="dim")
-    for name in ("Group", "State"):
+    roles = any(group.get("role") == "prefill" for group in groups)
+    for name in ("Group", *["Role"] * roles, "State"):
         table.add_column(name, no_wrap=True)
     for name in ("Ranks", "Running", "Waiting", "In use", "Cached", "Free", "Host", "Disk", "Hits"):
         table.add_column(name, justify="right", overflow="fold")
@@ -143,6 +179,7 @@ def _table(groups: list[Any]) -> Table:
         )
         table.add_row(
             Text(group["id"]),
+            *([Text(group["role"])] if roles else []),
             Text(group["state"], _STATE_STYLES.get(group["state"], "")),
             *(f"{number:,}" if group["engine"] else "-" for number in numbers),
             f"{reused / prompted:.0%}" if prompted else "-",

@@ -12,6 +12,7 @@ from ray.exceptions import RayError, RayTaskError
 from ray.serve.exceptions import RayServeException
 from ray.serve.schema import ApplicationStatus, ApplicationStatusOverview
 
+from kvmesh.cluster.config.roles import Role
 from kvmesh.cluster.config.serve import ServeConfig
 from kvmesh.cluster.errors import StartupError
 from kvmesh.cluster.protocol.messages import GroupState
@@ -136,14 +137,17 @@ class Deployment:
 
     def _wait_until_ready(self, stop_asked: Callable[[], bool]) -> list[GroupRecord] | None:
         last_busy = time.monotonic()
-        loaded: set[str] = set()
+        loaded: dict[str, Role] = {}
         while not stop_asked():
             status, groups = self._status(), self._app_state.groups()
             self._raise_failure(status)
             starting = [group for group in groups if group.listing.state is GroupState.STARTING]
             # Remembered, since with a short downscale delay the first group is soon gone again.
-            loaded |= {group.listing.id for group in groups if group not in starting}
-            enough = len(loaded) >= self._config.initial_groups
+            loaded |= {g.listing.id: g.listing.role for g in groups if g not in starting}
+            enough = all(
+                [*loaded.values()].count(role) >= own.initial_groups
+                for role, own in self._config.roles.items()
+            )
             if enough and status.status is ApplicationStatus.RUNNING:
                 self._wait_for_health()
                 return [group for group in groups if group.listing.state is GroupState.READY]

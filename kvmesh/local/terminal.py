@@ -16,8 +16,10 @@ from rich.spinner import Spinner
 from rich.text import Text
 
 from kvmesh.cluster.config.addresses import http_url
+from kvmesh.cluster.config.roles import Role
 from kvmesh.cluster.config.serve import ServeConfig
 from kvmesh.cluster.config.sizes import format_size
+from kvmesh.cluster.protocol.messages import GroupInfo
 
 if TYPE_CHECKING:
     from kvmesh.cluster.state.app_state import GroupRecord
@@ -80,6 +82,8 @@ class Terminal:
         from kvmesh.router.http.access import admin_is_closed
 
         rows = [("Model", config.model_name)]
+        prefill = [g.listing.info for g in groups if g.listing.role is Role.PREFILL]
+        groups = [group for group in groups if group.listing.role is Role.BOTH]
         if groups and (info := groups[0].listing.info):
             ranks = _count(len(info.ranks), "rank")
             size = " in ".join(
@@ -88,6 +92,7 @@ class Terminal:
             types = info.dtype + (f", with {info.quantization} weights" * bool(info.quantization))
             rows += [
                 ("Groups", f"{len(groups)} of {ranks} each, on {info.device} in {types}"),
+                *_layout_rows(info),
                 ("Kernels", info.kernels),
                 ("Drafts", _drafts(config, info.speculation)),
                 (
@@ -99,6 +104,11 @@ class Terminal:
         least, most = config.replica_bounds
         if config.replicas is None and least != most:
             rows.append(("Scaling", f"{least} to {most} groups"))
+        if own := config.roles.get(Role.PREFILL):
+            text = f"{_count(len(prefill), 'group')} of {_count(own.group_size, 'rank')} each"
+            least, most = own.replica_bounds
+            scales = own.replicas is None and least != most
+            rows.append(("Prefill", text + f", scaling from {least} to {most}" * scales))
         if link:
             rows.append(("Live page", link))
         self._console.print()
@@ -114,6 +124,16 @@ class Terminal:
         self._console.print(f"\n  {_curl_line(config)}\n")
         sys.stderr = self._stderr
         sys.stderr.write(self._held.getvalue())
+
+
+def _layout_rows(info: GroupInfo) -> Iterator[tuple[str, str]]:
+    layout = info.layout
+    if layout.stages > 1:
+        runs = sorted({(rank.layers[0], rank.layers[-1]) for rank in info.ranks if rank.layers})
+        layers = ", ".join(f"{first}-{last}" for first, last in runs)
+        yield "Stages", f"{layout.stages} of {_count(layout.tensor_ranks, 'rank')}: layers {layers}"
+    if layout.expert_parallel:
+        yield "Experts", f"whole, over the {_count(layout.tensor_ranks, 'rank')} of a stage"
 
 
 def _drafts(config: ServeConfig, method: str | None) -> str:

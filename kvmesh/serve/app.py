@@ -9,6 +9,7 @@ from typing import Any
 from ray import serve
 from ray.serve.schema import LoggingConfig
 
+from kvmesh.cluster.config.roles import Role
 from kvmesh.cluster.config.serve import ServeConfig
 from kvmesh.cluster.config.sources import load_config, with_absolute_paths
 from kvmesh.cluster.ray_internals import HEAD_RESOURCE
@@ -32,6 +33,7 @@ _HUB_SETTINGS = (
 _UNBOUNDED_REQUESTS = 1_000_000
 # uvloop accepts one connection in each turn, so beside many streams a burst would wait for seconds.
 _PLAIN_EVENT_LOOP = {"RAY_USE_UVLOOP": "0"}
+_DEPLOYMENTS = {Role.BOTH: "Group", Role.PREFILL: "PrefillGroup"}
 _ON_HEAD = {HEAD_RESOURCE: 0.001}
 
 
@@ -61,18 +63,34 @@ def bind(
         "health_check_timeout_s": config.health_timeout,
         "logging_config": LoggingConfig(log_level="WARNING", enable_access_log=False),
     }
-    groups = serve.deployment(
-        name="Group",
-        ray_actor_options={"num_cpus": 0},
-        placement_group_bundles=bundles_of(config, placed.rank),
-        placement_group_strategy="PACK",
-        autoscaling_config=autoscaling_config(config, updating=capacity.serving),
-        # Starting the new group first lets it take over the old one's cache, but with no room for
-        # it the update would wait forever.
-        max_surge_percent=1 if placed.spare_group else 0,
-        health_check_period_s=1,
-        **common,
-    )(group_class)
+    deployment, rank, roles = secrets.token_hex(8), placed.rank, config.roles
+    most_ranks = sum(own.replica_bounds[1] * own.group_size for own in roles.values())
+    groups = []
+    for role, own in roles.items():
+        replicas = serve.deployment(
+            name=_DEPLOYMENTS[role],
+            ray_actor_options={"num_cpus": 0},
+            placement_group_bundles=bundles_of(own, rank),
+            placement_group_strategy="PACK",
+            autoscaling_config=autoscaling_config(own, capacity.serving, role),
+            # Starting the new group first lets it take over the old one's cache, but with no room
+            # for it the update would wait forever.
+            max_surge_percent=1 if placed.spare_group else 0,
+            health_check_period_s=1,
+            **common,
+        )(group_class)
+        spec = GroupSpec(
+            own.for_groups(),
+            most_ranks / own.group_size,
+            placed.device,
+            rank.cpus,
+            rank.gpus,
+            environment,
+            deployment,
+            check_text,
+            role,
+        )
+        groups.append(replicas.bind(spec))
     gateways = serve.deployment(
         name="Gateway",
         ray_actor_options={
@@ -87,18 +105,7 @@ def bind(
         health_check_period_s=2,
         **common,
     )(serve.ingress()(GatewayReplica))
-    deployment, rank = secrets.token_hex(8), placed.rank
-    spec = GroupSpec(
-        config.for_groups(),
-        config.replica_bounds[1],
-        placed.device,
-        rank.cpus,
-        rank.gpus,
-        environment,
-        deployment,
-        check_text,
-    )
-    return gateways.bind(config, environment, deployment, port_at, groups.bind(spec))
+    return gateways.bind(config, environment, deployment, port_at, *groups)
 
 
 def _with_template_text(config: ServeConfig) -> ServeConfig:

@@ -6,6 +6,7 @@ from typing import Any
 
 from ray.serve.config import AutoscalingConfig, AutoscalingContext, AutoscalingPolicy
 
+from kvmesh.cluster.config.roles import Role
 from kvmesh.cluster.config.serve import ServeConfig
 from kvmesh.cluster.state.app_state import AppState
 from kvmesh.cluster.state.scaling import Observation, Pressure, ScalingPolicy
@@ -15,7 +16,10 @@ _SETTINGS = {"replicas", "min_replicas", "max_replicas", "upscale_delay", "downs
 _DECIDE_SECONDS = 0.4
 
 
-def autoscaling_config(config: ServeConfig, updating: bool) -> AutoscalingConfig:
+def autoscaling_config(
+    config: ServeConfig, updating: bool, role: Role = Role.BOTH
+) -> AutoscalingConfig:
+    """`config` is the role's own."""
     return AutoscalingConfig(
         # Serve applies its bounds and delays to holds too, so the real ones are in the policy.
         min_replicas=config.min_replicas or 0,
@@ -27,13 +31,15 @@ def autoscaling_config(config: ServeConfig, updating: bool) -> AutoscalingConfig
         metrics_interval_s=1,
         look_back_period_s=3,
         policy=AutoscalingPolicy(
-            policy_function=Autoscaler, policy_kwargs=config.model_dump(include=_SETTINGS)
+            policy_function=Autoscaler,
+            policy_kwargs={"role": role.value, **config.model_dump(include=_SETTINGS)},
         ),
     )
 
 
 class Autoscaler:
-    def __init__(self, **settings: Any) -> None:
+    def __init__(self, role: str, **settings: Any) -> None:
+        self._role = Role(role)
         self._config = ServeConfig(**settings)
         self._policy = ScalingPolicy(self._config)
         self._decided_at = -_DECIDE_SECONDS
@@ -46,7 +52,7 @@ class Autoscaler:
         self._decided_at = now
         assert context.app_name is not None
         app_state = AppState(context.app_name)
-        wake = app_state.last_wake()
+        wake = app_state.last_wake(self._role)
         woken, self._last_wake = wake != self._last_wake, wake
         seen = Observation(
             now=now,
@@ -54,7 +60,7 @@ class Autoscaler:
             running=context.current_num_replicas,
             pressures=_pressures(context),
             woken=woken,
-            held=app_state.held(self._config),
+            held=app_state.held(self._config, self._role),
         )
         return self._policy.decide(seen), {}
 

@@ -20,6 +20,7 @@ from ray.serve.schema import ApplicationStatus
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 from kvmesh.cluster.cache.key import CacheKey
+from kvmesh.cluster.config.roles import Role
 from kvmesh.cluster.config.serve import GroupSettings, ServeConfig
 from kvmesh.cluster.errors import StartupError
 from kvmesh.cluster.logs import configure_logging
@@ -47,21 +48,21 @@ class RayDirectory:
         self.responses = app_state.responses
         # Its own thread: while Ray's head is away these calls hang, and must not block tokenising.
         self._thread = ThreadPoolExecutor(1, "kvmesh-directory")
-        self._waking: asyncio.Future[None] | None = None
+        self._waking: dict[Role, asyncio.Future[None]] = {}
         self._renewed: dict[str, tuple[bytes, float]] = {}  # each report, and when it last changed
 
     async def groups(self) -> list[GroupListing]:
         return [record.listing for record in await self._call(self._app_state.groups)]
 
-    async def wake(self) -> None:
-        if self._waking is None or self._waking.done():
-            self._waking = self._call(self._app_state.wake)
+    async def wake(self, role: Role = Role.BOTH) -> None:
+        if role not in self._waking or self._waking[role].done():
+            self._waking[role] = self._call(self._app_state.wake, role)
 
-    async def hold(self, replicas: int | None) -> None:
-        await self._call(self._app_state.hold, self._config, replicas)
+    async def hold(self, replicas: int | None, role: Role = Role.BOTH) -> None:
+        await self._call(self._app_state.hold, self._config.roles[role], replicas, role)
 
-    async def held(self) -> int | None:
-        return await self._call(self._app_state.held, self._config)
+    async def held(self, role: Role = Role.BOTH) -> int | None:
+        return await self._call(self._app_state.held, self._config.roles[role], role)
 
     async def purge_disks(self, key: CacheKey | None, but: Collection[str]) -> list[str]:
         purges = await self._call(self._start_purges, key, but)
@@ -122,7 +123,7 @@ class GatewayReplica:
         environment: Mapping[str, str],
         deployment: str,
         port_at: Path | None,
-        groups: DeploymentHandle,
+        *groups: DeploymentHandle,
     ) -> None:
         """`port_at` is where a `SharedPort` is offered; without one, Serve brings the requests.
 

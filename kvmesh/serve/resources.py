@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 import ray
 
+from kvmesh.cluster.config.roles import Role
 from kvmesh.cluster.config.serve import GroupSettings, ServeConfig
 from kvmesh.cluster.errors import StartupError
 from kvmesh.cluster.ray_internals import local_gpus
@@ -82,14 +83,16 @@ def fit(config: ServeConfig, capacity: Capacity) -> Fit:
         # Only a real reservation makes Ray add nodes; a fixed cluster is better shared.
         cpus = 1 if capacity.grows else _TOKEN_CPU
     rank = Resources(cpus or 0, config.gpus_per_rank if device == "cuda" else 0)
-    if config.group_size > 1 and 0 < rank.gpus <= 0.5:
+    largest = max(own.group_size for own in config.roles.values())
+    if largest > 1 and 0 < rank.gpus <= 0.5:
         # Ray would pack two ranks onto one GPU, which NCCL refuses.
         raise StartupError("a group's ranks need a GPU each: set gpus_per_rank above 0.5")
     if not capacity.grows:
         # What is taken may be taken by the groups that this deployment replaces.
         _check_room(config, rank, capacity.total if capacity.serving else capacity.free)
-        _check_stages(config, rank, capacity.nodes)
-    return Fit(device, rank, capacity.free.holds(rank) >= config.group_size)
+        for own in config.roles.values():
+            _check_stages(own, rank, capacity.nodes)
+    return Fit(device, rank, capacity.free.holds(rank) >= largest)
 
 
 def bundles_of(config: GroupSettings, rank: Resources) -> list[dict[str, float]]:
@@ -115,6 +118,8 @@ def _check_stages(config: GroupSettings, rank: Resources, nodes: tuple[Resources
 
 def _check_room(config: ServeConfig, rank: Resources, room: Resources) -> None:
     ranks = max(config.initial_groups, 1) * config.group_size
+    if prefill := config.roles.get(Role.PREFILL):
+        ranks += prefill.initial_groups * prefill.group_size
     for kind, alone, each, given in (
         ("GPU", Resources(gpus=rank.gpus), rank.gpus, room.gpus),
         ("CPU", Resources(cpus=rank.cpus), rank.cpus, room.cpus),

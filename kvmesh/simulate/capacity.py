@@ -57,7 +57,8 @@ def _estimated_rung(trace: Trace, scenario: Scenario) -> int:
         + request.output_length * scenario.step_seconds / scenario.max_num_seqs
         for request in trace.requests
     )
-    return round(math.log(trace.seconds * scenario.groups / work, _RUNG))
+    groups = scenario.groups + scenario.prefill_groups * scenario.prefill_group_size
+    return round(math.log(trace.seconds * groups / work, _RUNG))
 
 
 def _search(
@@ -83,7 +84,8 @@ def _search(
 def single_lru_hit_rate(trace: Trace, scenario: Scenario) -> float:
     """The yardstick: one LRU cache as large as all the groups' tiers, filled on arrival."""
     size = trace.block_size
-    room = scenario.groups * (scenario.device_tokens // size + scenario.host_tokens // size)
+    roles = (scenario.groups, scenario), (scenario.prefill_groups, scenario.for_prefill_groups())
+    room = sum(n * (own.device_tokens // size + own.host_tokens // size) for n, own in roles)
     cache: OrderedDict[int, None] = OrderedDict()
     hits = 0
     for request in trace.requests:

@@ -60,8 +60,14 @@ class SimulationReport:
         console.print(
             f"{len(trace.requests):,} requests over {trace.seconds:,.0f} s. Groups: "
             f"{scenario.groups}, each with {scenario.device_tokens:,} tokens on the device and "
-            f"{scenario.host_tokens:,} on the host.\n"
+            f"{scenario.host_tokens:,} on the host."
         )
+        if scenario.prefill_groups:
+            console.print(
+                f"Prefill groups: {scenario.prefill_groups}, each "
+                f"{scenario.prefill_group_size:g}× the size of the others."
+            )
+        console.print()
         console.print(self._table())
         if self.speed is None:
             console.print(
@@ -98,7 +104,7 @@ class SimulationReport:
         table = Table(box=None, pad_edge=False)
         table.add_column("Policy", no_wrap=True)
         first = "Capacity" if self.speed is None else "On time"
-        for heading in (first, "Hits", "Pulled", "First token\np50", "p90", "p99"):
+        for heading in (first, "Hits", "Pulled", "First\np50", "token\np90", "p99", "Gap\np99"):
             table.add_column(heading, justify="right")
         for finding in self.policies:
             table.add_row(finding.setup.name, *self._cells(finding.outcome))
@@ -119,4 +125,5 @@ class SimulationReport:
             f"{outcome.hit_rate:.1%}",
             f"{outcome.pull_rate:.1%}",
             *(f"{seconds:.{2 if seconds < 10 else 0}f} s" for seconds in first_token),
+            f"{outcome.token_gap_p99 * 1000:.0f} ms",
         ]

@@ -46,6 +46,7 @@ class Sequence:
     input_length: int
     output_length: int
     lender: str | None = None
+    prefill: "Sequence | None" = None  # its part on a prefill group, which is then the lender
 
     to_compute: int = 0  # prompt tokens; an estimate until it is admitted
     spans: list[SimulatedSpan] = field(default_factory=list)

@@ -2,7 +2,8 @@
 
 Transfers run beside the steps, one at a time from the host and one from peers. A sequence takes
 room for its whole output when it is admitted, so nothing is preempted. A stretch of steps that only
-decode is advanced in closed form.
+decode is advanced in closed form. A sequence that a prefill group has computed comes with its first
+token, and its pull is taken to have begun with that prefill.
 """
 
 import heapq
@@ -28,6 +29,8 @@ class Observer(Protocol):
 
     def finished(self, sequence: Sequence) -> None: ...
 
+    def decoded(self, tokens: int, gap: float) -> None: ...
+
 
 class SimulatedGroup:
     def __init__(
@@ -46,7 +49,7 @@ class SimulatedGroup:
         self._observer = observer
         self._clock = VirtualClock()
         self._meter = Meter(self._clock)
-        self._submits = self._next_event = 0
+        self._submits = self._next_event = self._expected = 0
 
         self._waiting: deque[Sequence] = deque()
         self._prefilling: list[Sequence] = []
@@ -61,7 +64,13 @@ class SimulatedGroup:
         self._stretch = 0
         self._chunks: list[tuple[Sequence, int]] = []
 
+    def expect(self) -> None:
+        """A sequence will come from a prefill group."""
+        self._submits += 1
+        self._expected += 1
+
     def submit(self, sequence: Sequence, now: float) -> None:
+        self._expected -= sequence.prefill is not None
         held = max(len(self.cache.held(sequence.chain)), self._lendable(sequence))
         sequence.to_compute = sequence.input_length - self._tokens(sequence, held)
         self._queued_tokens += sequence.to_compute
@@ -84,6 +93,9 @@ class SimulatedGroup:
         prefill = sum(tokens for _, tokens in self._chunks)
         for _ in range(min(self._stretch, _METERED_STEPS)):
             self._meter.stepped(prefill, (now - self._began) / self._stretch)
+        if self._decoding:
+            gap = (now - self._began) / self._stretch
+            self._observer.decoded(self._stretch * len(self._decoding), gap)
         self._steps += self._stretch
         self._context += self._stretch * len(self._decoding)
         self._queued_tokens -= prefill
@@ -101,9 +113,10 @@ class SimulatedGroup:
     def _first_token(self, sequence: Sequence, now: float) -> None:
         self._prefilling.remove(sequence)
         self.cache.written(sequence.spans[: len(sequence.chain)])
-        last_step = self._steps + sequence.output_length - 1
+        made = 2 if sequence.prefill else 1
+        last_step = self._steps + sequence.output_length - made
         heapq.heappush(self._decoding, (last_step, sequence.number, sequence))
-        self._context += sequence.input_length + 1
+        self._context += sequence.input_length + made
         sequence.first_token = now
         self._observer.prefilled(sequence)
 
@@ -127,8 +140,12 @@ class SimulatedGroup:
         ]
         cached = max(len(held), self._lendable(sequence))
         sequence.host_tokens = self._fetch(Source.HOST, [s for s in held if s.on_host], now)
-        sequence.pulled_tokens = self._fetch(Source.PEER, spans[len(held) : cached], now)
+        began = sequence.prefill.ready_at if sequence.prefill else now
+        sequence.pulled_tokens = self._fetch(Source.PEER, spans[len(held) : cached], began)
         sequence.ready_at = max([now, *(span.ready_at for span in spans[:cached])])
+        if sequence.prefill:  # the last chunk cannot leave before it is computed
+            last = min(sequence.pulled_tokens, self._scenario.max_num_batched_tokens)
+            sequence.ready_at = max(sequence.ready_at, now + last / self._scenario.pull_rate)
         sequence.spans, sequence.cached_tokens = spans, self._tokens(sequence, cached)
         cache.lease(spans)
 
@@ -194,7 +211,7 @@ class SimulatedGroup:
         total, leased, cached = self.cache.device_blocks, self.cache.leased, self.cache.cached
         load = Load(
             running=len(self._prefilling) + len(self._decoding),
-            waiting=len(self._waiting),
+            waiting=len(self._waiting) + self._expected,
             queued_tokens=self._queued_tokens,
             blocks=BlockCounts(total, total - leased - cached, cached, leased),
             rates=self._meter.rates(),

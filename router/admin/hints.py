@@ -1,5 +1,6 @@
 """What an operator might change, judged from the groups' state and their recent work."""
 
+from kvmesh.cluster.config.roles import Role
 from kvmesh.cluster.config.serve import ServeConfig
 from kvmesh.router.admin.views import ClusterView
 
@@ -15,14 +16,14 @@ def hints(
     hit_rate: float | None,
 ) -> list[str]:
     found = []
-    scaling, groups = cluster.scaling, cluster.groups
+    scaling, groups = cluster.scaling, [g for g in cluster.groups if g.role is Role.BOTH]
     if not cluster.directory_up:
         found.append("Ray's head does not answer. Requests are served, but nothing can scale.")
     if scaling.held == 0:
         found.append("The number of groups is held at 0, so requests get 503.")
     elif cluster.awaiting_group:
         found.append(f"Requests are waiting for a group to start: {cluster.awaiting_group}.")
-    waiting, running = sum(g.waiting for g in groups), sum(g.running for g in groups)
+    waiting, running = sum(g.waiting - g.incoming for g in groups), sum(g.running for g in groups)
     if waiting > running:
         if scaling.held is not None:
             found.append("More requests wait than run. Hold more groups, or let them autoscale.")
@@ -30,6 +31,9 @@ def hints(
             found.append(
                 "More requests wait than run, on every group allowed. Raise --max-replicas."
             )
+    prefill = [group for group in cluster.groups if group.role is Role.PREFILL]
+    if sum(group.waiting for group in prefill) > 2 * len(prefill):
+        found.append("Prompts are queueing for the prefill groups. Allow or hold more of those.")
     if preemptions:
         found.append(
             "Sequences are being preempted for lack of blocks. "

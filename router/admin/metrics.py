@@ -46,6 +46,10 @@ _HELP = {
     "evictions_total": "Blocks that left the device pool.",
     "transfers_total": "Moves of blocks between tiers or groups.",
     "failed_transfers_total": "Moves of blocks that failed.",
+    "group_role": "1, with the group's role as a label.",
+    "sequences_incoming": "Waiting sequences whose prompts are still on a prefill group.",
+    "handover_tokens_total": "Prompt tokens pulled from the prefill groups that computed them.",
+    "early_handover_tokens_total": "Those of them asked for before the prompt's first token.",
     "requests_in_flight": "Prompts that a gateway has admitted and groups have yet to finish.",
     "requests_awaiting_group": "Requests held by a gateway because no group can take them.",
     "directory_up": "1 while a gateway can list the groups through Ray.",
@@ -117,8 +121,12 @@ def group_families(groups: list[GroupView]) -> Iterator[MetricFamily]:
             ("evictions_total", counters.evictions),
             ("transfers_total", counters.transfers),
             ("failed_transfers_total", counters.failed_transfers),
+            ("sequences_incoming", view.incoming),
+            ("handover_tokens_total", counters.handover_tokens),
+            ("early_handover_tokens_total", counters.early_handover_tokens),
         ):
             yield _family(name, value, group=group)
+        yield _family("group_role", 1, group=group, role=view.role.value)
         for use in ("free", "cached", "leased"):
             yield _family("device_blocks", getattr(blocks, use), group=group, state=use)
         for tier, held in (

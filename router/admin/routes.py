@@ -13,6 +13,7 @@ from pydantic import BaseModel, ConfigDict, Field
 
 from kvmesh.cluster.cache.identity import CacheBlockId
 from kvmesh.cluster.cache.key import CacheKey
+from kvmesh.cluster.config.roles import Role
 from kvmesh.cluster.errors import RequestError
 from kvmesh.cluster.index import Location, Prompt, encode_snapshot
 from kvmesh.cluster.state.response_store import SharedResponses
@@ -31,10 +32,15 @@ _BLOCKS_A_TURN = 1024
 
 
 class ScaleRequest(BaseModel):
-    # A misspelt field must not read as null, which would lift the hold.
+    # A misspelt field must not pass for a role that is left as it is.
     model_config = ConfigDict(extra="forbid")
 
-    replicas: int | None = Field(strict=True, description="Null returns it to the autoscaler.")
+    replicas: int | None = Field(
+        default=None, strict=True, description="Null returns it to the autoscaler."
+    )
+    prefill_replicas: int | None = Field(
+        default=None, strict=True, description="The same, for the prefill groups."
+    )
 
 
 class ClearRequest(BaseModel):
@@ -164,18 +170,26 @@ class AdminRoutes:
         return _json(Locations(self._registry.index.locate(block)))
 
     async def scale(self, request: Request) -> Response:
-        """Hold the number of groups, or return it to the autoscaler."""
-        replicas = (await read_body(request, ScaleRequest)).replicas
-        if replicas is not None:
+        """Hold the number of groups of either role, or return it to the autoscaler."""
+        config, body = self._fleet.config, await read_body(request, ScaleRequest)
+        given = body.model_dump(exclude_unset=True)
+        holds = {role: given[role.count_name] for role in Role if role.count_name in given}
+        if not holds:
+            raise RequestError("Give replicas or prefill_replicas.", param="replicas")
+        for role, replicas in holds.items():
             try:
-                self._fleet.config.check_hold(replicas)
+                if role not in config.roles:
+                    raise ValueError("The server was started without --prefill-replicas")
+                if replicas is not None:
+                    config.check_hold(replicas, role)
             except ValueError as error:
-                raise RequestError(f"{error}.", param="replicas") from None
+                raise RequestError(f"{error}.", param=role.count_name) from None
         try:
-            await self._fleet.discovery.hold(replicas)
+            for role, replicas in holds.items():
+                await self._fleet.discovery.hold(replicas, role)
         except Exception as error:  # Ray's errors, which this package cannot name
             raise _unavailable(f"Ray's head did not confirm the change ({error!r}).") from error
-        return _json({"replicas": replicas})
+        return _json(given)
 
     async def clear(self, request: Request) -> Response:
         """Drop blocks in every tier, and stored responses, for one `cache_salt` or for all."""

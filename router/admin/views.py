@@ -2,7 +2,8 @@
 
 from msgspec import Struct
 
-from kvmesh.cluster.protocol.messages import BlockCounts, Counters, GroupState, RankInfo, Rates
+from kvmesh.cluster.config.roles import Role
+from kvmesh.cluster.protocol.messages import BlockCounts, Counters, GroupInfo, GroupState, Rates
 from kvmesh.router.fleet import Fleet
 from kvmesh.router.fleet.group_registry import Member
 
@@ -21,14 +22,27 @@ class EngineView(Struct):
     pool_bytes: int
 
 
+class RankView(Struct):
+    rank: int
+    pid: int
+    node: str
+    kv_heads: tuple[int, ...]
+    layers: tuple[int, ...]
+    pipeline_rank: int | None  # None where the group has no such axis, as in a block's id
+    tensor_parallel_rank: int | None
+    expert_parallel_rank: int | None
+
+
 class GroupView(Struct):
     id: str
+    role: Role
     state: GroupState
     pid: int
     running: int
     waiting: int
+    incoming: int  # of those, sequences whose prompts are still on a prefill group
     blocks: BlockCounts
-    ranks: tuple[RankInfo, ...]
+    ranks: list[RankView]  # from the first stage to the last
     responsive: bool
     queued_tokens: int
     host_blocks: int
@@ -53,6 +67,7 @@ class ClusterView(Struct):
     system_fingerprint: str | None  # of the version that new requests go to
     groups: list[GroupView]
     scaling: Scaling
+    prefill_scaling: Scaling | None  # None if there is no such role
     routing_policy: str
     gateway: str
     directory_up: bool
@@ -61,16 +76,39 @@ class ClusterView(Struct):
 
 def cluster_view(fleet: Fleet) -> ClusterView:
     config, registry = fleet.config, fleet.registry
+    prefill = config.roles.get(Role.PREFILL)
     return ClusterView(
         model=config.model_name,
         system_fingerprint=registry.serving(),
         groups=[_group_view(fleet, member) for member in registry.members.values()],
         scaling=Scaling(registry.held, *config.replica_bounds),
+        prefill_scaling=Scaling(registry.prefill_held, *prefill.replica_bounds)
+        if prefill
+        else None,
         routing_policy=config.routing_policy,
         gateway=fleet.gateway_id,
         directory_up=registry.directory_up,
         awaiting_group=fleet.dispatcher.waiting,
     )
+
+
+def _rank_views(info: GroupInfo) -> list[RankView]:
+    views = []
+    for rank in info.ranks:
+        identity = info.layout.rank_identity(rank.rank)
+        views.append(
+            RankView(
+                rank=rank.rank,
+                pid=rank.pid,
+                node=rank.node,
+                kv_heads=rank.kv_heads,
+                layers=rank.layers,
+                pipeline_rank=identity.pipeline_rank,
+                tensor_parallel_rank=identity.tensor_parallel_rank,
+                expert_parallel_rank=identity.expert_parallel_rank,
+            )
+        )
+    return sorted(views, key=lambda view: (view.pipeline_rank or 0, view.rank))
 
 
 def _group_view(fleet: Fleet, member: Member) -> GroupView:
@@ -92,12 +130,14 @@ def _group_view(fleet: Fleet, member: Member) -> GroupView:
         )
     return GroupView(
         id=member.id,
+        role=member.listing.role,
         state=member.state,
         pid=member.listing.pid,
         running=load.running,
         waiting=load.waiting,
+        incoming=load.expected,
         blocks=load.blocks,
-        ranks=info.ranks if info else (),
+        ranks=_rank_views(info) if info else [],
         responsive=not member.quiet,
         queued_tokens=load.queued_tokens,
         host_blocks=load.host_blocks,

@@ -1,7 +1,8 @@
 """The gateway's side of the groups: finding them, sending them requests, outliving them.
 
 A request goes `wait_queue` -> `dispatcher` -> `link` -> group, and its tokens come back `link` ->
-`discovery` -> `dispatcher` -> `generation`. All of it runs on the gateway's event loop.
+`discovery` -> `dispatcher` -> `generation`. Where a prefill group computes its prompt, `handovers`
+keeps the group that will decode it informed. All of it runs on the gateway's event loop.
 """
 
 import secrets

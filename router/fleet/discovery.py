@@ -9,6 +9,7 @@ import contextlib
 import logging
 from functools import partial
 
+from kvmesh.cluster.config.roles import Role
 from kvmesh.cluster.config.serve import ServeConfig
 from kvmesh.cluster.environment import Environment
 from kvmesh.cluster.protocol.messages import HEARTBEAT_SECONDS, Snapshot, Update
@@ -38,6 +39,7 @@ class Discovery:
     ) -> None:
         self.disks = DiskLists(registry)
         self._deadline = max(config.health_timeout, 2 * HEARTBEAT_SECONDS)
+        self._has_prefill_groups = config.has_prefill_groups
         self._directory = directory
         self._registry = registry
         self._dispatcher = dispatcher
@@ -66,10 +68,10 @@ class Discovery:
                 return
             await asyncio.sleep(_RECONNECT_SECONDS[0] / 5)
 
-    async def hold(self, replicas: int | None) -> None:
+    async def hold(self, replicas: int | None, role: Role = Role.BOTH) -> None:
         async with asyncio.timeout(DIRECTORY_TIMEOUT):
-            await self._directory.hold(replicas)
-        self._registry.note_hold(replicas)
+            await self._directory.hold(replicas, role)
+        self._registry.note_hold(replicas, role)
         self._registry.poll_soon()
 
     async def _follow_directory(self) -> None:
@@ -98,6 +100,8 @@ class Discovery:
         async with asyncio.timeout(DIRECTORY_TIMEOUT):
             listings = await self._directory.groups()
             registry.note_hold(await self._directory.held())
+            if self._has_prefill_groups:
+                registry.note_hold(await self._directory.held(Role.PREFILL), Role.PREFILL)
         registry.note_listings(listings, began)
         for member in registry.members.values():
             if member.listing.info is not None and member not in self._link_tasks:
@@ -109,6 +113,9 @@ class Discovery:
         if self._dispatcher.waiting and not registry.ready():
             async with asyncio.timeout(DIRECTORY_TIMEOUT):
                 await self._directory.wake()
+        if self._dispatcher.handovers.take_missed():
+            async with asyncio.timeout(DIRECTORY_TIMEOUT):
+                await self._directory.wake(Role.PREFILL)
 
     async def _remove(self, member: Member) -> None:
         self._registry.remove(member)
@@ -153,6 +160,8 @@ class Discovery:
             self._registry.apply(member, message)
             if message.deltas:
                 self._dispatcher.received(member, message.deltas)
+            if message.events and member.listing.role is Role.PREFILL:
+                self._dispatcher.handovers.note_events(member)
 
     def _on_close(self, member: Member, reason: str) -> None:
         if member.link is None:

@@ -2,53 +2,28 @@
 
 import logging
 from collections import defaultdict
-from collections.abc import Set
-from dataclasses import dataclass, field
 
-from kvmesh.cluster.cache.key import CacheKey
+from msgspec.structs import replace
+
 from kvmesh.cluster.clock import Clock
+from kvmesh.cluster.config.roles import Role
 from kvmesh.cluster.config.serve import ServeConfig
 from kvmesh.cluster.index import Prompt
 from kvmesh.cluster.model_files.served_model import ServedModel
-from kvmesh.cluster.protocol.messages import Cancel, GroupState
-from kvmesh.cluster.protocol.request import Delta, Finish, GenerateRequest
+from kvmesh.cluster.protocol.messages import Cancel, GroupState, Submit
+from kvmesh.cluster.protocol.request import Delta, Finish, GenerateRequest, Task
 from kvmesh.router.backend import ModelLimits, Superseded
+from kvmesh.router.fleet.attempts import Active, Attempt
 from kvmesh.router.fleet.clear_tracker import ClearTracker
 from kvmesh.router.fleet.generation import LiveGeneration
 from kvmesh.router.fleet.group_registry import GroupRegistry, Member
-from kvmesh.router.fleet.health import RequestHealth
+from kvmesh.router.fleet.handovers import Handovers, decodes
 from kvmesh.router.fleet.journal import EventKind, Journal, Routing
 from kvmesh.router.fleet.request_metrics import RequestMetrics
 from kvmesh.router.fleet.wait_queue import STOPPING, WAIT_SECONDS, WaitQueue
-from kvmesh.router.routing import Flight
+from kvmesh.router.routing import Decision, Fallback
 
 log = logging.getLogger(__name__)
-
-
-@dataclass(eq=False, slots=True)
-class _Active:
-    """A request, from its admission until no group need work on it any more."""
-
-    generation: LiveGeneration
-    model: ServedModel  # that began it
-    clears: Set[CacheKey | None]  # since its request came
-    health: RequestHealth = field(default_factory=RequestHealth)
-    attempts: int = 0
-    attempt: "_Attempt | None" = None
-    displaced_at: float = 0.0
-
-
-@dataclass(eq=False, slots=True)
-class _Attempt:
-    """A request's stay on one group. Each has its own id, so a former one's deltas are ignored."""
-
-    active: _Active
-    wire_id: str
-    member: Member
-    flight: Flight
-    routing: Routing
-    sent_at: float
-    heard: bool = False
 
 
 class Dispatcher:
@@ -63,6 +38,7 @@ class Dispatcher:
         clears: ClearTracker,
         clock: Clock,
     ) -> None:
+        self.handovers = Handovers(config, registry, metrics)
         self._wait_queue = WaitQueue(config, registry, metrics, clock)
         self._registry = registry
         self._router = registry.router
@@ -71,10 +47,10 @@ class Dispatcher:
         self._clears = clears
         self._clock = clock
         self._limits: dict[str | None, ModelLimits] = {}  # by version
-        self._active: dict[LiveGeneration, _Active] = {}
-        self._attempts: defaultdict[Member, dict[str, _Attempt]] = defaultdict(dict)
-        self._suspects: dict[Member, _Active] = {}  # the one suspect that each group may run
-        self._displaced: list[_Active] = []
+        self._active: dict[LiveGeneration, Active] = {}
+        self._attempts: defaultdict[Member, dict[str, Attempt]] = defaultdict(dict)
+        self._suspects: dict[Member, Active] = {}  # the one suspect that each group may run
+        self._displaced: list[Active] = []
 
     @property
     def waiting(self) -> int:
@@ -106,7 +82,7 @@ class Dispatcher:
             among = self._ready_for(version)
         model = among[0].info.model
         generation = LiveGeneration(request, model.version, arrived, self._cancelled, self._closed)
-        active = _Active(generation, model, self._clears.current())
+        active = Active(generation, model, self._clears.current())
         self._send(active, among)
         self._active[generation] = active
         return generation
@@ -124,7 +100,7 @@ class Dispatcher:
             raise Superseded
         return members
 
-    def _send(self, active: _Active, among: list[Member]) -> None:
+    def _send(self, active: Active, among: list[Member]) -> None:
         generation = active.generation
         request = generation.request
         wire_id = (
@@ -133,26 +109,62 @@ class Dispatcher:
         submit = generation.submit(wire_id)
         tokens = generation.known_tokens()
         prompt = Prompt(tokens, request.cache_key)
-        decision = self._router.route(
-            prompt,
-            [m.id for m in among if not m.quiet] or [m.id for m in among],
-            max_tokens=request.sampling.max_tokens - (len(tokens) - len(request.prompt)),
-            choices=len(generation.unfinished),
-            reuse=submit.request.sampling.prompt_logprobs is None,
-        )
+        among = [member for member in among if not member.quiet] or among
+        split = self.handovers.plan(request, prompt, among) if active.may_split else None
+        if split is None:
+            decision = self._router.route(
+                prompt,
+                [member.id for member in among],
+                max_tokens=request.sampling.max_tokens - (len(tokens) - len(request.prompt)),
+                choices=len(generation.unfinished),
+                reuse=submit.request.sampling.prompt_logprobs is None,
+            )
+        else:
+            decision = split.prefill or split.decode
         member = self._registry.members[decision.group]
-        submit.pull_from = decision.pull_from
-        submit.cleared = None in active.clears or request.cache_key in active.clears
-        member.send(submit)
-        flight = self._router.sent(decision)
         hashes = prompt.hashes(member.info.layout)
         routing = self._journal.routed(request.request_id, decision, hashes, active.attempts > 0)
-        active.attempt = _Attempt(active, wire_id, member, flight, routing, self._clock.monotonic())
-        active.attempts += 1
         generation.group = member.id
+        if split and split.prefill and decodes(request):
+            active.handover = self.handovers.begin(wire_id, request, split.decode, split.prefill)
+            submit.request = replace(submit.request, task=Task.PREFILL)
+            generation.group = routing.decode_group = split.decode.group
+            generation.prefill_group = member.id
+        submit.pull_from = decision.pull_from
+        self._attach(active, submit, decision, routing)
+
+    def _attach(self, active: Active, submit: Submit, decision: Decision, routing: Routing) -> None:
+        member, wire_id = self._registry.members[decision.group], submit.request.request_id
+        submit.cleared = active.cleared
+        member.send(submit)
+        flight = self._router.sent(decision)
+        active.attempt = Attempt(active, wire_id, member, flight, routing, self._clock.monotonic())
+        active.attempts += 1
         self._attempts[member][wire_id] = active.attempt
         if active.health.suspect:
             self._suspects[member] = active
+
+    def _hand_over_if_prefilled(self, active: Active) -> None:
+        """Once every choice that goes on has its first token, they leave the prefill group."""
+        attempt, handover = active.attempt, active.handover
+        if not (attempt and handover and attempt.member is handover.prefiller):
+            return
+        if not handover.prefilled.issuperset(active.generation.unfinished):
+            return
+        if self.handovers.complete(handover):
+            self._detach(active, "running")
+            submit = active.generation.submit(handover.wire_id)
+            submit.pull_from = handover.prefiller.id
+            self._attach(active, submit, handover.decision, attempt.routing)
+        else:
+            self._detach(active, "moved")
+            self._displace(active)
+            self.review()
+
+    def _end_handover(self, active: Active) -> None:
+        if active.handover is not None:
+            self.handovers.end(active.handover)
+            active.handover = None
 
     def uses(self, member: Member) -> bool:
         return bool(self._attempts.get(member))
@@ -161,7 +173,7 @@ class Dispatcher:
         attempts = self._attempts[member]
         now = self._clock.monotonic()
         suspect = self._suspects.get(member)
-        moved: dict[_Active, None] = {}
+        moved: dict[Active, None] = {}
         for delta in deltas:
             attempt = attempts.get(delta.request_id)
             if attempt is None:
@@ -173,19 +185,25 @@ class Dispatcher:
                 self._first_delta(attempt, delta, now)
             if active.health.strikes:
                 active.health.progress(len(delta.tokens), len(active.generation.unfinished))
+            if active.handover and delta.finish is Finish.PREFILLED:
+                active.handover.prefilled.add(delta.choice)
             active.generation.accept(delta, now)
             if not active.generation.unfinished:
                 self._finish(active, active.generation.outcome)
+            elif active.handover:
+                self._hand_over_if_prefilled(active)
         if moved:
             self._move(member, [active for active in moved if active.attempt is not None])
         if suspect is not None and not (suspect.attempt and suspect.health.suspect):
             self._release_suspect(member, suspect)
 
-    def _first_delta(self, attempt: _Attempt, delta: Delta, now: float) -> None:
+    def _first_delta(self, attempt: Attempt, delta: Delta, now: float) -> None:
         attempt.heard = True
         self._router.prefilled(attempt.flight)
-        if delta.cached_tokens is None:
-            return  # an error, before any work
+        if attempt.member.listing.role is Role.BOTH:
+            self._end_handover(attempt.active)
+        if delta.cached_tokens is None or attempt.routing.cached_tokens is not None:
+            return  # an error before any work, or the prefill group's figures stand
         attempt.routing.cached_tokens = delta.cached_tokens
         attempt.routing.first_token = now - attempt.sent_at
         generation = attempt.active.generation
@@ -193,7 +211,7 @@ class Dispatcher:
             self._metrics.first_token(now - generation.arrived)
             self._journal.first_token(now - generation.arrived)
 
-    def _move(self, member: Member, moving: list[_Active]) -> None:
+    def _move(self, member: Member, moving: list[Active]) -> None:
         """A retiring group has given back a choice of each request. Their other choices go too."""
         self._registry.retire(member)
         for active in moving:
@@ -219,11 +237,16 @@ class Dispatcher:
             member, [active for active in moving if active.generation.unfinished], "lost"
         )
 
-    def _displace(self, active: _Active) -> None:
+    def _displace(self, active: Active) -> None:
         active.displaced_at = self._clock.monotonic()
         self._displaced.append(active)
 
-    def _continue(self, member: Member, moving: list[_Active], cause: str) -> None:
+    def _continue(self, member: Member, moving: list[Active], cause: str) -> None:
+        for active in moving if member.listing.role is Role.PREFILL else ():
+            self._metrics.fell_back(Fallback(cause))
+            if active.handover is not None:
+                active.generation.forget_prefill(active.handover.cached_tokens)
+            self._end_handover(active)
         if moving:
             self._metrics.failed_over(cause, len(moving))
             count = "1 request" if len(moving) == 1 else f"{len(moving)} requests"
@@ -233,7 +256,7 @@ class Dispatcher:
             log.info("leaves %s group %s", cause, member.id, extra=extra)
         self.review()
 
-    def _release_suspect(self, member: Member, active: _Active) -> None:
+    def _release_suspect(self, member: Member, active: Active) -> None:
         if self._suspects.get(member) is active:
             del self._suspects[member]
             self.review()
@@ -266,7 +289,7 @@ class Dispatcher:
                 self._displaced.append(active)
         self._wait_queue.review()
 
-    def _may_continue(self, active: _Active, member: Member) -> bool:
+    def _may_continue(self, active: Active, member: Member) -> bool:
         if active.health.suspect and member in self._suspects:
             return False
         return member.info.model.can_continue(active.model)
@@ -278,32 +301,35 @@ class Dispatcher:
             if member.listing.info is None
             else not member.retiring and member.info.model.can_continue(model)
             for member in self._registry.members.values()
+            if member.listing.role is Role.BOTH
         )
 
-    def _detach(self, active: _Active, outcome: str) -> None:
+    def _detach(self, active: Active, outcome: str) -> None:
         attempt, active.attempt = active.attempt, None
         if attempt is not None:
             del self._attempts[attempt.member][attempt.wire_id]
             self._router.finished(attempt.flight)
             attempt.routing.outcome = outcome
 
-    def _withdraw(self, active: _Active, outcome: str) -> None:
+    def _withdraw(self, active: Active, outcome: str) -> None:
         if active.attempt is not None:
             active.attempt.member.send(Cancel(active.attempt.wire_id))
         self._detach(active, outcome)
 
-    def _finish(self, active: _Active, outcome: str) -> None:
+    def _finish(self, active: Active, outcome: str) -> None:
         self._detach(active, outcome)
+        self._end_handover(active)
         del self._active[active.generation]
 
-    def _fail(self, active: _Active, message: str) -> None:
+    def _fail(self, active: Active, message: str) -> None:
         active.generation.fail(message, self._clock.monotonic())
         self._drop(active, "error")
 
-    def _drop(self, active: _Active, outcome: str) -> None:
+    def _drop(self, active: Active, outcome: str) -> None:
         """End a request on the gateway's initiative, wherever it is."""
         attempt = active.attempt
         self._withdraw(active, outcome)
+        self._end_handover(active)
         del self._active[active.generation]
         if attempt is not None:
             self._release_suspect(attempt.member, active)
@@ -316,6 +342,7 @@ class Dispatcher:
             self._drop(active, "done")
         elif active.attempt is not None:
             active.attempt.member.send(Cancel(active.attempt.wire_id, choice))
+            self._hand_over_if_prefilled(active)
 
     def _closed(self, generation: LiveGeneration) -> None:
         if active := self._active.get(generation):
@@ -328,6 +355,7 @@ class Dispatcher:
             extra={
                 "request_id": generation.request.request_id,
                 "group": generation.group,
+                **({"prefill_group": generation.prefill_group} if generation.prefill_group else {}),
                 "prompt_tokens": len(generation.request.prompt),
                 "cached_tokens": generation.cached_tokens,
                 "output_tokens": generation.output_tokens,

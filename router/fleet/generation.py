@@ -28,6 +28,7 @@ class LiveGeneration:
     ) -> None:
         self.request = request
         self.group = ""
+        self.prefill_group: str | None = None
         self.system_fingerprint = version
         self.arrived = arrived
         self.first_token_at: float | None = None
@@ -56,6 +57,18 @@ class LiveGeneration:
     @property
     def outcome(self) -> str:
         return "error" if self.error else "cancelled" if self._abandoned else "done"
+
+    @property
+    def fresh(self) -> bool:
+        """No choice has begun, or ended."""
+        return self.first_token_at is None and len(self.unfinished) == self.request.n
+
+    def forget_prefill(self, cached_tokens: int) -> None:
+        """Its prefill group failed. What that had computed will be found again, but is no hit."""
+        if self.first_token_at is None:
+            self.prefill_group = None
+            if self.request.cached_at_most is None:
+                self.request = replace(self.request, cached_at_most=cached_tokens)
 
     async def next(self) -> list[Delta]:
         while self.unfinished and not self._pending:
@@ -86,12 +99,12 @@ class LiveGeneration:
         self._on_close(self)
 
     def accept(self, delta: Delta, now: float) -> None:
-        """Take what a group made. `Finish.MOVED` leaves the choice unfinished."""
+        """Take what a group made. `Finish.MOVED` and `PREFILLED` leave the choice unfinished."""
         choice = delta.choice
         output = self.unfinished.get(choice)
         if output is None:
             return
-        if delta.finish is Finish.MOVED:
+        if delta.finish in (Finish.MOVED, Finish.PREFILLED):
             delta.finish = None
             if not delta.tokens:
                 return
@@ -129,7 +142,7 @@ class LiveGeneration:
     def submit(self, wire_id: str) -> Submit:
         """The message that starts the request, or continues it from where it has got to."""
         request = replace(self.request, request_id=wire_id)
-        if self.first_token_at is None and len(self.unfinished) == request.n:
+        if self.fresh:
             return Submit(request)
         request = replace(request, priority=min(request.priority, _RESUMED_PRIORITY))
         if 0 in self._begun or 0 not in self.unfinished:

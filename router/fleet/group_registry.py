@@ -7,6 +7,7 @@ import asyncio
 from collections.abc import Container
 from dataclasses import dataclass, field
 
+from kvmesh.cluster.config.roles import Role
 from kvmesh.cluster.config.serve import ServeConfig
 from kvmesh.cluster.environment import Environment
 from kvmesh.cluster.index import BlockIndex, CopyAdvice
@@ -74,18 +75,21 @@ class GroupRegistry:
         self.index = BlockIndex(self._advice)
         self.router = Router(self.index, config.routing_policy, env.seed)
         self.held: int | None = config.replicas
+        self.prefill_held: int | None = config.prefill_replicas
         self.polled_at: float | None = None  # when the last answered poll began (monotonic)
         self.poll_wanted = asyncio.Event()
         self.directory_up = True
         self._journal = journal
         self._clock = env.clock
 
-    def ready(self, version: str | None = None) -> list[Member]:
-        """Of that version of the model, or of any."""
+    def ready(self, version: str | None = None, role: Role = Role.BOTH) -> list[Member]:
+        """Of that version of the model, or of any. Prefill groups count only if asked for."""
         return [
             member
             for member in self.members.values()
-            if member.state is GroupState.READY and version in (None, member.listing.version)
+            if member.listing.role is role
+            and member.state is GroupState.READY
+            and version in (None, member.listing.version)
         ]
 
     def serving(self, but: Container[str] = ()) -> str | None:
@@ -105,11 +109,14 @@ class GroupRegistry:
     def poll_soon(self) -> None:
         self.poll_wanted.set()
 
-    def note_hold(self, replicas: int | None) -> None:
-        if replicas != self.held:
-            self.held = replicas
+    def note_hold(self, replicas: int | None, role: Role = Role.BOTH) -> None:
+        if role is Role.PREFILL:
+            before, self.prefill_held, groups = self.prefill_held, replicas, "prefill groups"
+        else:
+            before, self.held, groups = self.held, replicas, "groups"
+        if replicas != before:
             text = "returned to the autoscaler" if replicas is None else f"held at {replicas}"
-            self._journal.note(EventKind.SCALE, f"the number of groups is {text}")
+            self._journal.note(EventKind.SCALE, f"the number of {groups} is {text}")
 
     def note_listings(self, listings: list[GroupListing], polled_at: float) -> None:
         """A group that is no longer listed stays a member until it is removed."""

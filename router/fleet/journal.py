@@ -50,6 +50,7 @@ class Routing(Struct):
     cached_tokens: int | None = None
     first_token: float | None = None  # seconds
     outcome: str = "running"
+    decode_group: str | None = None  # if `group` only prefills it
 
 
 class HotPrefix(Struct):

@@ -3,6 +3,7 @@
 from prometheus_client import CollectorRegistry, Counter, Histogram
 
 from kvmesh.router.fleet.generation import LiveGeneration
+from kvmesh.router.routing import Fallback
 
 _TOKEN_BUCKETS = (0.0025, 0.005, 0.01, 0.015, 0.02, 0.03, 0.05, 0.075, 0.1, 0.2, 0.5, 1, 2.5)
 _FIRST_TOKEN_BUCKETS = (0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 0.75, 1, 2, 4, 8, 15, 30, 60, 300)
@@ -21,6 +22,12 @@ class RequestMetrics:
         )
         self._failovers = self._labelled(
             "failovers", "Requests moved off a group.", "cause", ("lost", "retired")
+        )
+        self._handovers = self._counter(
+            "handovers", "Requests that left a prefill group to decode."
+        )
+        self._fallbacks = self._labelled(
+            "prefill_fallbacks", "Long prompts not handed over.", "cause", tuple(Fallback)
         )
         self._prompt = self._counter("prompt_tokens", "Prompt tokens, as in usage.")
         self._cached = self._counter("cached_tokens", "Prompt tokens reused, as in usage.")
@@ -43,6 +50,12 @@ class RequestMetrics:
 
     def failed_over(self, cause: str, requests: int) -> None:
         self._failovers.labels(cause).inc(requests)
+
+    def handed_over(self) -> None:
+        self._handovers.inc()
+
+    def fell_back(self, cause: Fallback) -> None:
+        self._fallbacks.labels(cause).inc()
 
     def first_token(self, seconds: float) -> None:
         self._first_token.observe(seconds)

@@ -18,7 +18,14 @@ from kvmesh.router.http.errors import error_response
 
 # Names under these cannot be registered, so no stranger can point one at this machine.
 _PRIVATE_SUFFIXES = (".localhost", ".internal")
-_EXPOSED_HEADERS = ("x-kvmesh-group", "x-kvmesh-request-id", "x-request-id", "retry-after", "*")
+_EXPOSED_HEADERS = (
+    "x-kvmesh-group",
+    "x-kvmesh-prefill-group",
+    "x-kvmesh-request-id",
+    "x-request-id",
+    "retry-after",
+    "*",
+)
 _SET_ADMIN_KEY = "start the server with KVMESH_ADMIN_KEY or --admin-key"
 
 

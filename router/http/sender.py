@@ -12,12 +12,16 @@ from kvmesh.router.http.errors import CLIENT_LEFT
 
 Headers = list[tuple[bytes, bytes]]
 
-_GROUP = b"x-kvmesh-group"
 _STREAM_HEADERS = [
     (b"content-type", b"text/event-stream; charset=utf-8"),
     (b"cache-control", b"no-cache"),
     (b"x-accel-buffering", b"no"),  # or nginx would hold the events back
 ]
+
+
+def _group_headers(group: str, prefill_group: str | None) -> Headers:
+    names = {b"x-kvmesh-group": group, b"x-kvmesh-prefill-group": prefill_group}
+    return [(header, name.encode()) for header, name in names.items() if name is not None]
 
 
 class ResponseSender:
@@ -32,12 +36,12 @@ class ResponseSender:
             self.started = True
             await self._send({"type": "http.response.start", "status": status, "headers": headers})
 
-    async def start_whole(self, length: int, group: str) -> None:
+    async def start_whole(self, length: int, group: str, prefill_group: str | None) -> None:
         kind, size = (b"content-type", b"application/json"), (b"content-length", b"%d" % length)
-        await self._start([kind, size, (_GROUP, group.encode())])
+        await self._start([kind, size, *_group_headers(group, prefill_group)])
 
-    async def start_stream(self, group: str) -> None:
-        await self._start([*_STREAM_HEADERS, (_GROUP, group.encode())])
+    async def start_stream(self, group: str, prefill_group: str | None = None) -> None:
+        await self._start([*_STREAM_HEADERS, *_group_headers(group, prefill_group)])
 
     async def write(self, data: bytes) -> None:
         self._spoke = monotonic()

@@ -24,7 +24,7 @@ async function refresh() {
   document.body.className = "live";
   askForKey(false);
   cluster = overview.cluster;
-  const ready = cluster.groups.filter((group) => group.state === "ready").length;
+  const ready = decoding().filter((group) => group.state === "ready").length;
   setStatus(ready ? "ready" : "starting", `${plural(ready, "group")} ready`);
   show("model", cluster.model);
   show("policy", `${cluster.routing_policy} policy, ${plural(overview.gateways, "gateway")}`);
@@ -54,14 +54,19 @@ function setStatus(kind, text) {
   show("status", text);
 }
 
-const wanted = () => cluster.scaling.held ?? cluster.groups.filter((g) => g.state !== "draining").length;
+const decoding = () => cluster.groups.filter((group) => group.role === "both");
+const wanted = () => cluster.scaling.held ?? decoding().filter((g) => g.state !== "draining").length;
+
+function scalingText({ held, min_replicas: least, max_replicas: most }) {
+  const range = least === most ? `fixed at ${least}` : `autoscaling from ${least} to ${most}`;
+  return held === null ? range : `held at ${held}`;
+}
 
 function showScaling() {
-  const { held, min_replicas: least, max_replicas: most } = cluster.scaling;
-  const range = least === most ? `fixed at ${least}` : `autoscaling from ${least} to ${most}`;
-  show("scaling", held === null ? range : `held at ${held}`);
+  const { scaling, prefill_scaling: prefill } = cluster;
+  show("scaling", scalingText(scaling) + (prefill ? `; prefill ${scalingText(prefill)}` : ""));
   byId("scale-down").disabled = wanted() === 0;
-  byId("scale-auto").disabled = held === null;
+  byId("scale-auto").disabled = scaling.held === null;
 }
 
 async function scale(replicas) {

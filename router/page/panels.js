@@ -11,7 +11,8 @@ export function showGroups(groups) {
 function groupCard(group) {
   const silent = group.state === "ready" && !group.responsive;
   const state = el(`span.pill.${silent ? "lost" : group.state}`, silent ? "silent" : group.state);
-  const head = el("div.head", el("b.id", group.id), state);
+  const head = el("div.head", el("b.id", group.id),
+    group.role === "prefill" && el("span.aside.role", "prefill only"), state);
   if (group.refusal) return el("article.group", head, el("p.error", group.refusal));
   if (!group.engine) return el("article.group", head, empty("Loading the model…"));
 
@@ -34,9 +35,16 @@ function groupCard(group) {
       key("free", blocks.free, "free"),
       group.host_blocks > 0 && key("host", group.host_blocks, "on the host"),
       group.disk_blocks > 0 && key("disk", group.disk_blocks, "on disk"))),
+    (counters.handover_tokens > 0 || group.incoming > 0) && handoverLine(group),
     engine.speculation && draftLine(engine.speculation, counters),
     titled(`${engine.device}, ${engine.dtype}, ${engine.kernels}`,
       el("ul.ranks", group.ranks.map(rankLine))));
+}
+
+function handoverLine({ incoming, counters }) {
+  return titled(`${count(counters.early_handover_tokens)} tokens came while their prompts were being computed`,
+    el("div.drafts.aside",
+      `From prefill groups: ${plural(counters.handover_tokens, "token")}, ${count(incoming)} on the way`));
 }
 
 function draftLine(method, { drafts, draft_tokens: verified, accepted_draft_tokens: accepted }) {
@@ -47,13 +55,27 @@ function draftLine(method, { drafts, draft_tokens: verified, accepted_draft_toke
     el("div.drafts.aside", `${method}: ${gain}`));
 }
 
-function rankLine({ rank, node, pid, kv_heads: heads }) {
+function rankPlace(rank) {
+  const { pipeline_rank: stage, expert_parallel_rank: expert, layers } = rank;
+  if (stage === null && expert === null) return false;
+  const parts = [
+    stage !== null && `stage ${stage}`,
+    `tensor ${rank.tensor_parallel_rank}`,
+    expert !== null && `expert ${expert}`,
+    layers.length > 0 && `layers ${layers[0]}–${layers.at(-1)}`,
+  ];
+  return el("span.place", parts.filter(Boolean).join(", "));
+}
+
+function rankLine(view) {
+  const { rank, node, pid, kv_heads: heads } = view;
   const held = heads.length > 1 ? `heads ${heads[0]}–${heads.at(-1)}` : `head ${heads[0]}`;
   return el("li",
     el("span", `rank ${rank}`),
     el("span", heads.length ? `KV ${held}` : "whole cache"),
     el("span.node", node),
-    el("span", `pid ${pid}`));
+    el("span", `pid ${pid}`),
+    rankPlace(view));
 }
 
 export function showRoutings(routings) {
@@ -71,6 +93,7 @@ function routingRow(routing) {
   const [{ pull_from: source, set_aside: setAside }] = routing.candidates;
   const note = [
     routing.resumed && "resumed",
+    routing.decode_group && `decodes on ${routing.decode_group}`,
     setAside && "set aside",
     source && `pull from ${source}`,
     outcome !== "done" && outcome,

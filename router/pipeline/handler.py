@@ -117,13 +117,13 @@ async def _whole(spec: GenerationSpec, writer: Writer[Asked], sender: ResponseSe
     reply = await off_loop_if(large, writer.whole, choices)
     await writer.settle()
     body = await off_loop_if(large, msgspec.json.encode, reply)
-    await sender.start_whole(len(body), writer.run.group)
+    await sender.start_whole(len(body), writer.run.group, writer.run.prefill_group)
     return body
 
 
 async def _stream(spec: GenerationSpec, writer: Writer[Asked], sender: ResponseSender) -> bytes:
     run = writer.run
-    await sender.start_stream(run.group)
+    await sender.start_stream(run.group, run.prefill_group)
     while True:
         news = await run.next()
         if spec.echo and any(progress.first for progress in news):

@@ -143,6 +143,10 @@ class Run:
         return self.prompts[0].generation.group
 
     @property
+    def prefill_group(self) -> str | None:
+        return self.prompts[0].generation.prefill_group
+
+    @property
     def system_fingerprint(self) -> str:
         return self.prompts[0].generation.system_fingerprint
 

@@ -5,5 +5,15 @@ from kvmesh.router.routing.group_load import Flight
 from kvmesh.router.routing.policies import create_policy
 from kvmesh.router.routing.policy import Policy
 from kvmesh.router.routing.router import Router
+from kvmesh.router.routing.split import Fallback, Split
 
-__all__ = ["Candidate", "Decision", "Flight", "Policy", "Router", "create_policy"]
+__all__ = [
+    "Candidate",
+    "Decision",
+    "Fallback",
+    "Flight",
+    "Policy",
+    "Router",
+    "Split",
+    "create_policy",
+]

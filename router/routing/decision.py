@@ -30,6 +30,7 @@ class Decision:
     prompt: Prompt
     choices: int
     new_tokens: int  # that the chosen group is expected to compute
+    handed: bool = False  # a prefill group computes the prompt for it
 
     @property
     def group(self) -> str:

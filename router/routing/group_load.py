@@ -14,7 +14,7 @@ class Flight:
     """One request, from when it is sent to a group until it ends there."""
 
     group: "GroupLoad"
-    number: int  # among the `Submit`s of the connection, from 0
+    number: int  # among the `Submit`s and `Expect`s of the connection, from 0
     sequences: int
     new_tokens: int  # to compute
     room: int  # tokens of the device pool that it is to take
@@ -81,7 +81,7 @@ class GroupLoad:
             new_tokens=decision.new_tokens,
             room=decision.prompt_len - (decision.chosen.expected - matched_len),
             blocks=blocks,
-            promised=blocks[matched_len // self.layout.block_size :],
+            promised=[] if decision.handed else blocks[matched_len // self.layout.block_size :],
         )
         self._sent += 1
         self._unreported.append(flight)

@@ -18,7 +18,7 @@ from kvmesh.router.routing.policy import Policy, Situation
 from kvmesh.router.routing.triage import Triage
 
 # A delay between tokens, against one before the first: a stream that has begun hides a pause.
-_STREAM_WEIGHT = 0.25
+STREAM_WEIGHT = 0.25
 # Waiting for a token's room to be given back, against waiting for a token's prefill.
 _LACKING_WEIGHT = 0.25
 _COMPARABLE_REQUESTS = 2
@@ -43,7 +43,7 @@ class LeastDelay(Policy):
         sources = _sources(situation) if self.pulls else {}
         output = min(situation.max_tokens or _TYPICAL_OUTPUT, _TYPICAL_OUTPUT) * situation.choices
         decode_tokens = output * (1 + length / _CONTEXT_PER_PREFILL_TOKEN)
-        crowding = _STREAM_WEIGHT * decode_tokens / speeds.prefill
+        crowding = STREAM_WEIGHT * decode_tokens / speeds.prefill
         if any(2 * match.matched_len > length for match in situation.matches.values()):
             crowding += speeds.step_seconds  # spreads a warm prefix, but not one in the making
 
@@ -70,7 +70,7 @@ class LeastDelay(Policy):
                 + ahead * output * speeds.step_seconds
                 + transfer
                 + 2 * prefill
-                + _STREAM_WEIGHT * sharing * (prefill + transfer)
+                + STREAM_WEIGHT * sharing * (prefill + transfer)
                 + crowding * (sharing - usual_requests)
                 + memory / speeds.prefill
             )

@@ -1,7 +1,8 @@
 """Chooses a group for each request, from the index, the groups' reports and a policy."""
 
 import random
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
+from dataclasses import replace
 
 from kvmesh.cluster.cache.layout import CacheLayout
 from kvmesh.cluster.config.serve import RoutingPolicyName
@@ -9,9 +10,11 @@ from kvmesh.cluster.index import NO_MATCH, BlockIndex, Prompt
 from kvmesh.cluster.protocol.messages import Load
 from kvmesh.router.routing.decision import Candidate, Decision
 from kvmesh.router.routing.group_load import Flight, GroupLoad
+from kvmesh.router.routing.least_delay import LeastDelay
 from kvmesh.router.routing.policies import create_policy
 from kvmesh.router.routing.policy import Policy, Situation
 from kvmesh.router.routing.speeds import Speeds
+from kvmesh.router.routing.split import Fallback, Split, has_room, is_short, pays
 
 _MOST_GATEWAYS = 4.0  # bounds the estimate, which is wild while this gateway has sent little
 
@@ -27,6 +30,7 @@ class Router:
     ) -> None:
         self._index = index
         self._policy = policy if isinstance(policy, Policy) else create_policy(policy)
+        self._prefill_policy = LeastDelay(triage=False)
         self._random = random.Random(seed)
         self._groups: dict[str, GroupLoad] = {}
         self._turn = 0
@@ -62,12 +66,54 @@ class Router:
         reuse: bool = True,
     ) -> Decision:
         """Choose one of `among`. Nothing counts the request until it is `sent`."""
-        groups, policy, length = self._groups, self._policy, len(prompt)
+        situation = self._situation(prompt, max_tokens, choices, reuse)
+        return self._choose(self._policy, situation, prompt, among, reuse)
+
+    def split(
+        self,
+        prompt: Prompt,
+        among: Iterable[str],
+        prefillers: Sequence[str],
+        *,
+        max_tokens: int = 0,
+        choices: int = 1,
+        reuse: bool = True,
+        decodes: bool = True,
+    ) -> Split:
+        """As `route`, and also choose one of `prefillers` to compute the prompt, if that pays.
+
+        Unless the request `decodes`, the group among the others need not get it at all.
+        """
+        situation = self._situation(prompt, max_tokens, choices, reuse)
+        decode = self._choose(self._policy, situation, prompt, among, reuse)
+        if is_short(situation, decode):
+            return Split(decode)
+        if not prefillers:
+            return Split(decode, fallback=Fallback.UNAVAILABLE)
+        if decodes and not has_room(situation, decode.chosen):
+            return Split(decode, fallback=Fallback.NO_ROOM)
+        theirs = replace(situation, max_tokens=1, candidates=[])
+        prefill = self._choose(self._prefill_policy, theirs, prompt, prefillers, reuse)
+        if pays(situation, decode, prefill):
+            return Split(replace(decode, new_tokens=0, handed=True), prefill)
+        return Split(decode, fallback=Fallback.OVERLOADED if prefill.chosen.queued_tokens else None)
+
+    def _situation(self, prompt: Prompt, max_tokens: int, choices: int, reuse: bool) -> Situation:
+        """With no candidates yet."""
         matches = self._index.match(prompt) if reuse else {}
-        speeds = Speeds.pooled([group.load.rates for group in groups.values()])
-        gateways = self._gateways()
-        candidates: list[Candidate] = []
-        situation = Situation(length, max_tokens, choices, candidates, groups, matches, speeds)
+        speeds = Speeds.pooled([group.load.rates for group in self._groups.values()])
+        return Situation(len(prompt), max_tokens, choices, [], self._groups, matches, speeds)
+
+    def _choose(
+        self,
+        policy: Policy,
+        situation: Situation,
+        prompt: Prompt,
+        among: Iterable[str],
+        reuse: bool,
+    ) -> Decision:
+        groups, length, gateways = self._groups, len(prompt), self._gateways()
+        matches, speeds, candidates = situation.matches, situation.speeds, situation.candidates
         for group_id in among:
             group, match = groups[group_id], matches.get(group_id, NO_MATCH)
             load, expected = group.load, match.matched_len
@@ -94,10 +140,10 @@ class Router:
         policy.score(situation)
         chosen = min(candidates, key=lambda c: (c.cost, policy.tie_break(c), groups[c.group].turn))
         new_tokens = situation.new_tokens(chosen)
-        return Decision(policy.name, chosen, candidates, prompt, choices, new_tokens)
+        return Decision(policy.name, chosen, candidates, prompt, situation.choices, new_tokens)
 
     def sent(self, decision: Decision) -> Flight:
-        """Call once for each `Submit`, in the order in which they are written to the group."""
+        """Call once for each `Submit` or `Expect`, in the order in which the group gets them."""
         group = self._groups[decision.group]
         self._turn += 1
         group.turn = self._turn

@@ -10,6 +10,7 @@ import httpx
 import uvicorn
 from prometheus_client.parser import text_string_to_metric_families
 
+from kvmesh.cluster.config.roles import Role
 from kvmesh.cluster.protocol.messages import GroupState
 from kvmesh.cluster.state.directory import GroupListing
 from kvmesh.router.gateway import create_gateway
@@ -22,7 +23,8 @@ class StaticDirectory:
     def __init__(self, groups=(), holding=None):
         self.listings = {}
         self.holding = holding
-        self.wakes = 0
+        self.prefill_holding = None
+        self.wakes = self.prefill_wakes = 0
         self.purges = []
         self.responses = MemoryKeyValues()
         self.away = False  # while set, every call raises, as when Ray's head is gone
@@ -45,17 +47,21 @@ class StaticDirectory:
         self._reach()
         return list(self.listings.values())
 
-    async def wake(self):
+    async def wake(self, role=Role.BOTH):
         self._reach()
-        self.wakes += 1
+        self.wakes += role is Role.BOTH
+        self.prefill_wakes += role is Role.PREFILL
 
-    async def hold(self, replicas):
+    async def hold(self, replicas, role=Role.BOTH):
         self._reach()
-        self.holding = replicas
+        if role is Role.PREFILL:
+            self.prefill_holding = replicas
+        else:
+            self.holding = replicas
 
-    async def held(self):
+    async def held(self, role=Role.BOTH):
         self._reach()
-        return self.holding
+        return self.prefill_holding if role is Role.PREFILL else self.holding
 
     async def purge_disks(self, tenant, but):
         self._reach()

@@ -32,6 +32,7 @@ HANG = object()  # nothing more comes
 
 class ScriptedGeneration:
     group = "scripted"
+    prefill_group = None
     system_fingerprint = "scripted-version"
 
     def __init__(self, request, script, stride, cached):

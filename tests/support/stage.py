@@ -9,6 +9,7 @@ from dataclasses import dataclass
 
 import httpx
 
+from kvmesh.cluster.config.roles import Role
 from kvmesh.cluster.config.serve import ServeConfig
 from kvmesh.cluster.environment import SYSTEM_ENVIRONMENT
 from kvmesh.cluster.model_files.served_model import ServedModel
@@ -17,6 +18,7 @@ from kvmesh.cluster.protocol.messages import (
     Clear,
     Cleared,
     Counters,
+    Expect,
     GroupInfo,
     GroupState,
     Heartbeat,
@@ -34,6 +36,7 @@ from kvmesh.cluster.protocol.request import (
     Finish,
     GenerateRequest,
     SamplingParams,
+    Task,
     TokenScore,
 )
 from kvmesh.cluster.protocol.wire import FrameReader, frame
@@ -93,6 +96,7 @@ class ScriptedGroup:
         self._listen = listen
         self.heard = []  # every message from the gateway
         self.sequences = []
+        self.kept = set()  # the requests for whose hand-overs a real group would lease blocks
         self.records = {}
         self.next_event = 0
         self.state = GroupState.READY
@@ -188,6 +192,9 @@ class ScriptedGroup:
         sequence.written += 1
         if sequence.written == sampling.max_tokens:
             delta.finish = Finish.LENGTH
+        elif request.task is Task.PREFILL:
+            delta.finish = Finish.PREFILLED
+            self.kept.add(request.request_id)
         if sampling.logprobs is not None:
             delta.scores = [TokenScore(-token)]
         if not sequence.begun:
@@ -227,9 +234,14 @@ class ScriptedGroup:
                 self.write(frame(Snapshot(self.next_event, records, self._load())))
             case Submit(request=request, resume=resume):
                 self._submits += 1
+                self.kept.discard(request.request_id)
                 for choice, output in (resume or {c: [] for c in range(request.n)}).items():
                     self.sequences.append(_Sequence(request, choice, len(output)))
+            case Expect(request_id=name):
+                self._submits += 1
+                self.kept.add(name)
             case Cancel(request_id=name, choice=choice):
+                self.kept -= {name} if choice is None else set()
                 self.sequences = [
                     s
                     for s in self.sequences
@@ -263,10 +275,12 @@ class Stage:
         for group in self.groups:
             group.die()
 
-    async def add(self, group_id, fingerprint="weights", serves_from=0.0, **options):
+    async def add(
+        self, group_id, fingerprint="weights", serves_from=0.0, role=Role.BOTH, **options
+    ):
         group = await ScriptedGroup(self._listen).start(group_id, fingerprint, **options)
         self.groups.append(group)
-        self.directory.add(group, serves_from=serves_from)
+        self.directory.add(group, serves_from=serves_from, role=role)
         self.registry.poll_soon()
         await until(lambda: group_id in self.registry.members and self.member(group).snapshots)
         return group

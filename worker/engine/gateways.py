@@ -4,16 +4,18 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
-from msgspec import Raw, msgpack
+from msgspec import Raw, msgpack, structs
 
 from kvmesh.cluster.protocol.messages import (
     Cancel,
     Clear,
     Cleared,
     Copies,
+    Expect,
     GroupState,
     Hello,
     Load,
+    Sealed,
     Snapshot,
     SpanRecord,
     Submit,
@@ -21,14 +23,17 @@ from kvmesh.cluster.protocol.messages import (
     Update,
     WantSnapshot,
 )
-from kvmesh.cluster.protocol.request import Delta, Finish
+from kvmesh.cluster.protocol.request import Delta, Finish, Task
 from kvmesh.worker.cache.fetch import Transfer
 from kvmesh.worker.cache.scans import Scans
 from kvmesh.worker.engine.disk_view import DiskView
+from kvmesh.worker.engine.prefills import Prefills
 from kvmesh.worker.engine.stream import Connection
 from kvmesh.worker.engine.validation import problem_with
 from kvmesh.worker.scheduler.scheduler import Scheduler
 from kvmesh.worker.scheduler.sequence import BatchSeq
+from kvmesh.worker.transfer.peers.handler import PeerHandler
+from kvmesh.worker.transfer.peers.intakes import Intake
 
 # A gateway with no tokens or events to get hears of a busy group's load this often.
 _LOAD_SECONDS = 0.05
@@ -39,6 +44,8 @@ class _Account:
     """What one gateway has asked for, and what it has yet to hear."""
 
     connection: Connection
+    prefills: Prefills
+    expected: dict[str, Intake] = field(default_factory=dict)  # by request id
     requests: dict[str, dict[int, BatchSeq]] = field(default_factory=dict)  # by id and choice
     deltas: list[Delta] = field(default_factory=list)
     submits: int = 0
@@ -64,15 +71,15 @@ class Gateways:
         scheduler: Scheduler,
         scans: Scans,
         disk: DiskView,
-        pull: Callable[[BatchSeq, str], None],
+        peers: PeerHandler,
         vocab_size: int,
     ) -> None:
-        """`pull` starts to bring a waiting sequence's prefix from the group that it names."""
         self._scheduler = scheduler
         self._cache = scheduler.cache
         self._scans = scans
         self._disk = disk
-        self._pull = pull
+        self._peers = peers
+        self._intakes = peers.intakes
         self._vocab_size = vocab_size
         self._accounts: dict[Connection, _Account] = {}
         self._owners: dict[BatchSeq, _Account] = {}
@@ -83,10 +90,16 @@ class Gateways:
 
     def handle(self, connection: Connection, message: ToGroup | None) -> None:
         if (gateway := self._accounts.get(connection)) is None:
-            gateway = self._accounts[connection] = _Account(connection)
+            gateway = self._accounts[connection] = _Account(connection, Prefills(self._cache))
         match message:
             case Submit():
                 self._submit(gateway, message)
+            case Expect():
+                gateway.submits += 1
+                if self._accepting and message.request_id not in gateway.expected:
+                    gateway.expected[message.request_id] = self._intakes.begin(message)
+            case Sealed() if message.request_id in gateway.expected:
+                self._intakes.advance(gateway.expected[message.request_id], message.tokens)
             case Cancel():
                 self._cancel(gateway, message.request_id, message.choice)
             case Copies():
@@ -97,20 +110,28 @@ class Gateways:
                 self._scans.start(self._send_snapshot(gateway))
             case Clear():
                 purged = self._disk.begin_purge(message.key)
+                self._intakes.clear(message.key)
                 dropping = self._scheduler.clear(message.key)
                 self._scans.start(self._clear(connection, message, dropping, purged))
             case None:
                 del self._accounts[connection]
-                for request_id in list(gateway.requests):
+                for request_id in [*gateway.requests, *gateway.expected]:
                     self._cancel(gateway, request_id, None)
+                gateway.prefills.release_all()
 
     def publish(self, busy: bool) -> None:
         """Send each gateway one message with all that is new to it."""
-        load = self.load = self._scheduler.load(self._state)
         for seq, delta in self._scheduler.take_deltas():
             self._owners[seq].deltas.append(delta)
             if delta.finish is not None:
+                if seq.request.task is Task.PREFILL:
+                    self._owners[seq].prefills.ended(seq, delta)
                 self._disown(seq)
+        self._intakes.tend()
+        load = self._scheduler.load(self._state)
+        if expected := self._intakes.expected:
+            load = structs.replace(load, waiting=load.waiting + expected, expected=expected)
+        self.load = load
         first_event, now = self._cache.spans.next_event, self._cache.clock.monotonic()
         events = self._cache.spans.take_events()
         for gateway in self._accounts.values():
@@ -145,7 +166,10 @@ class Gateways:
         problem = problem_with(request, outputs, context, self._vocab_size)
         if not outputs.keys().isdisjoint(gateway.requests.get(request.request_id, ())):
             problem = "this request is already running"
+        intake = gateway.expected.pop(request.request_id, None)
         if problem or not self._accepting:
+            if intake is not None:
+                self._intakes.drop(intake)
             finish = Finish.ERROR if problem else Finish.MOVED
             for choice in outputs:
                 gateway.deltas.append(Delta(request.request_id, choice, [], finish, error=problem))
@@ -155,14 +179,22 @@ class Gateways:
             seq.cleared |= submit.cleared
             self._owners[seq] = gateway
             gateway.requests.setdefault(request.request_id, {})[seq.choice] = seq
-        if submit.pull_from and seqs:
-            self._pull(seqs[0], submit.pull_from)
+        if request.task is Task.PREFILL:
+            gateway.prefills.begin(seqs)
+        if intake is not None:
+            self._intakes.complete(intake, seqs)
+        elif submit.pull_from and seqs:
+            self._peers.pull_prefix(seqs[0], submit.pull_from)
 
     def _cancel(self, gateway: _Account, request_id: str, choice: int | None) -> None:
         for seq in list(gateway.requests.get(request_id, {}).values()):
             if choice in (None, seq.choice):
                 self._scheduler.end(seq, Finish.CANCELLED)
                 self._disown(seq)
+        if choice is None:
+            gateway.prefills.release(request_id)
+            if intake := gateway.expected.pop(request_id, None):
+                self._intakes.drop(intake)
 
     def _disown(self, seq: BatchSeq) -> None:
         requests = self._owners.pop(seq).requests

@@ -11,7 +11,7 @@ from contextlib import suppress
 from queue import Empty, SimpleQueue
 
 from kvmesh.cluster.cache.hashing import PrefixHashes, root_hash
-from kvmesh.cluster.protocol.messages import Submit
+from kvmesh.cluster.protocol.messages import Expect, Submit
 from kvmesh.worker.cache.blocks import BlockCache
 from kvmesh.worker.cache.work import Stored
 from kvmesh.worker.engine.messages import FoundOnDisk, FromGateway
@@ -81,4 +81,7 @@ class Lookups:
             outputs = {tuple(output) for output in (submit.resume or {0: []}).values()}
             root = root_hash(self._format.fingerprint, request.cache_key)
             arrival.found = self.find(root, [[*request.prompt, *output] for output in outputs])
+        elif isinstance(expect := arrival.message, Expect):
+            root = root_hash(self._format.fingerprint, expect.cache_key)
+            arrival.found = self.find(root, [expect.prompt])
         return arrival

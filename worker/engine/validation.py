@@ -9,7 +9,7 @@ def problem_with(
     if not request.prompt:
         return "the prompt is empty"
     longest = len(request.prompt) + max(map(len, outputs.values()), default=0)
-    if longest + (request.task is Task.GENERATE) > context:
+    if longest + (request.task is not Task.SCORE) > context:
         return f"{longest} tokens leave no room in this group's context of {context}"
     sampling = request.sampling
     biased = [token for token, _ in sampling.logit_bias]

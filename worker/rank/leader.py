@@ -61,9 +61,7 @@ class Leader:
         self._disk, self._lock = DiskView(scheduler, scans), lock
         self._lookups = Lookups(catalog, cache, inbox) if catalog else None
         self._feed = DiskFeed(catalog, cache, inbox) if catalog else None
-        self.gateways = Gateways(
-            scheduler, scans, self._disk, handler.pull_prefix, parts.model.vocab_size
-        )
+        self.gateways = Gateways(scheduler, scans, self._disk, handler, parts.model.vocab_size)
         self.engine = Engine(
             scheduler,
             Deferred(executor) if parts.layout.cuts and placement.device == "cpu" else executor,

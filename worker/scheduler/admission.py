@@ -91,6 +91,8 @@ class Admission:
         seq.prefilling = seq.pos < seq.known
         if seq.cached_tokens is None:
             seq.cached_tokens = min(match.matched_len, len(seq.request.prompt))
+            if seq.request.cached_at_most is not None:
+                seq.cached_tokens = min(seq.cached_tokens, seq.request.cached_at_most)
             self._count_hit(seq, seq.cached_tokens, pending=match.pending_logits is not None)
         seq.fetches, seq.wait, seq.promoted = 0, None, False
         seq.checkpoints = self._checkpoints(seq, match, waiting)

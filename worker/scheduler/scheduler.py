@@ -106,7 +106,7 @@ class Scheduler:
         head_start = _MOST_HEAD_START * request.priority / (abs(request.priority) + 5)
         turn = cache.clock.monotonic() + head_start
         room = self.limits.max_model_len - len(request.prompt)
-        max_tokens = min(sampling.max_tokens, room) if request.task is Task.GENERATE else 0
+        max_tokens = 0 if request.task is Task.SCORE else min(sampling.max_tokens, room)
         stop_tokens = frozenset(sampling.stop_token_ids)
         seqs: list[BatchSeq] = []
         for each, sampler in zip(choices, self._new_samplers(new), strict=True):

@@ -19,6 +19,7 @@ from ray import serve
 from ray.exceptions import ActorDiedError, RayActorError, RayError, RayTaskError
 from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 
+from kvmesh.cluster.config.roles import Role
 from kvmesh.cluster.config.serve import GroupSettings
 from kvmesh.cluster.errors import StartupError
 from kvmesh.cluster.logs import configure_logging
@@ -55,7 +56,7 @@ class GroupSpec:
     """What was settled for every group when the application was built."""
 
     config: GroupSettings
-    most_groups: int  # that the autoscaler may run, which then share the nodes
+    most_groups: float  # that may come to share the nodes, with other roles' counted in this size
     device: str
     cpus: float  # reserved in Ray for each rank
     gpus: float
@@ -63,6 +64,7 @@ class GroupSpec:
     deployment: str  # tells an update that was asked for from files that have changed
     # Raises `StartupError` if gateways could not use a group's tokenizer and template.
     check_text: Callable[[GroupSettings, GroupInfo], None]
+    role: Role
 
 
 class GroupReplica:
@@ -275,6 +277,10 @@ class GroupReplica:
         await self._announce()
         await asyncio.sleep(_SETTLE_SECONDS)
         peers, timeout = await self._peers(GroupState.READY), self._spec.config.drain_timeout
+        # A prefill group cannot take a stream, and is the first choice for another's blocks.
+        if self._spec.role is Role.BOTH:
+            peers = [peer for peer in peers if peer.role is Role.BOTH]
+        peers.sort(key=lambda peer: peer.role is Role.BOTH)
         # Streams move to the heirs, so equal blocks are not enough.
         assert self._info is not None
         model = self._info.model
@@ -321,6 +327,7 @@ class GroupReplica:
             self._spec.deployment,
             self._serves_from,
             self._refusal,
+            self._spec.role,
         )
 
     async def _announce(self) -> None:

@@ -3,6 +3,7 @@
 import pytest
 from msgspec.structs import replace
 
+from kvmesh.cluster.config.roles import Role
 from kvmesh.cluster.model_files.served_model import ServedModel
 from kvmesh.cluster.protocol.messages import GroupInfo, GroupState
 from kvmesh.cluster.state import rollout
@@ -64,3 +65,11 @@ def test_an_update_and_its_rollback_switch_once_each_with_half_the_groups(count,
             assert sum(g.version == served[-1] for g in groups) >= count // 2
         switch = served.index(joining.version)
         assert served[switch:] == [joining.version] * (count - switch)
+
+
+def test_prefill_groups_neither_bring_a_takeover_about_nor_delay_it():
+    own, old = group("n", "new", "second", GroupState.STARTING), group("a", "old")
+    prefill = {"role": Role.PREFILL, "serves_from": None}
+    assert rollout.takeover_time(own, [old, group("p", "old", **prefill)], 100.0) > 100
+    two_old = [old, group("b", "old"), group("q", "new", "second", **prefill)]
+    assert rollout.takeover_time(own, two_old, 100.0) is None

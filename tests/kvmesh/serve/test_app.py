@@ -30,3 +30,16 @@ def test_groups_get_their_own_settings_and_no_others(monkeypatch):
     for word in (b"the-api-key", b"the-admin-key", b"the.host", b"lmetric", b"the.origin"):
         assert word in cloudpickle.dumps(for_gateways)
         assert word not in cloudpickle.dumps(spec)
+
+
+def test_prefill_groups_have_their_own_shape_and_share_the_nodes_with_the_others(monkeypatch):
+    config = ServeConfig(replicas=2, max_prefill_replicas=3, prefill_tensor_parallel_size=2)
+    bound = {}
+    monkeypatch.setattr(
+        "ray.serve.Deployment.bind", lambda own, *args: bound.setdefault(own.name, args)
+    )
+    bind(config, Capacity(Resources(4), Resources(4)))
+    (plain,), (prefill,) = bound["Group"], bound["PrefillGroup"]
+
+    assert (plain.role, plain.config.group_size, plain.most_groups) == ("both", 1, 8)
+    assert (prefill.role, prefill.config.group_size, prefill.most_groups) == ("prefill", 2, 4)

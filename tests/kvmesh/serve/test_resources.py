@@ -39,6 +39,12 @@ def test_a_growing_cluster_is_trusted_to_add_gpus():
         ({"replicas": 3, "gpus_per_rank": 0.6}, fixed(8, 2), "GPUs"),
         ({"tensor_parallel_size": 2}, fixed(8, 2, free_gpus=1), "can give 1"),
         ({"tensor_parallel_size": 2, "gpus_per_rank": 0.5}, fixed(8, 2), "a GPU each"),
+        ({"prefill_replicas": 2, "prefill_tensor_parallel_size": 2}, fixed(8, 4), "need 5 × 1"),
+        (
+            {"prefill_replicas": 1, "prefill_tensor_parallel_size": 2, "gpus_per_rank": 0.5},
+            fixed(8, 2),
+            "a GPU each",
+        ),
         ({"cpus_per_rank": 4}, fixed(2, 0), "CPUs.* need 1 × 4, .* can give 2"),
     ],
 )

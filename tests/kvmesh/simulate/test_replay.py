@@ -120,3 +120,15 @@ def test_triage_spares_most_requests_under_overload():
 @pytest.mark.parametrize(("sizes", "rate"), [([1] * 19 + [15], 2), ([2], 30)])
 def test_triage_does_nothing_with_room_to_spare_or_among_equals(sizes, rate):
     assert replay(strangers(sizes, rate), Scenario(groups=4)).set_aside == 0
+
+
+def test_a_prefill_group_keeps_long_prompts_out_of_the_gaps_between_tokens():
+    trace = trace_of(*((0.7 * n, 100 * n, 40, 150) for n in range(40)))
+    both = replace(ONE, prefill_groups=1, max_num_batched_tokens=2048)
+    split = replay(trace, both)
+    assert (split.handed_over, split.hit_rate) == (40, 0)
+    assert split.first_token_p50 == pytest.approx(10 * STEP + 20_000 / PREFILL)
+    crowded = replay(trace, replace(both, prefill_groups=0))
+    assert crowded.token_gap_p99 > 2048 / PREFILL > 3 * split.token_gap_p99
+    larger = replay(trace, replace(both, prefill_group_size=2))
+    assert larger.first_token_p50 == pytest.approx(10 * STEP + 10_000 / PREFILL)

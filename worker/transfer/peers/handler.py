@@ -8,6 +8,7 @@ from kvmesh.worker.scheduler.scheduler import Scheduler
 from kvmesh.worker.scheduler.sequence import BatchSeq
 from kvmesh.worker.transfer.peers import offers
 from kvmesh.worker.transfer.peers.borrowing import Borrowing
+from kvmesh.worker.transfer.peers.intakes import IntakePulled, Intakes
 from kvmesh.worker.transfer.peers.messages import (
     BeginPull,
     ChooseOffers,
@@ -27,6 +28,7 @@ class PeerHandler:
         self._cache = scheduler.cache
         self._scans = scans
         self._borrowing = borrowing
+        self.intakes = Intakes(scheduler, borrowing)
 
     def pull_prefix(self, seq: BatchSeq, peer: str) -> None:
         """Start to pull a waiting sequence's prefix, unless that is under way or not worth it."""
@@ -66,6 +68,8 @@ class PeerHandler:
                 cache.counters.failed_transfers += 1
             case PrefixPulled():
                 scheduler.admission.pulls.remove(message.prompt)
+            case IntakePulled():
+                self.intakes.pulled(message)
             case CollectOffers():
                 self._scans.start(offers.collect(cache, message))
             case ChooseOffers():

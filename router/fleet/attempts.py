@@ -1,0 +1,49 @@
+"""What the dispatcher keeps of each request, and of each of its stays on a group."""
+
+from collections.abc import Set
+from dataclasses import dataclass, field
+
+from kvmesh.cluster.cache.key import CacheKey
+from kvmesh.cluster.model_files.served_model import ServedModel
+from kvmesh.router.fleet.generation import LiveGeneration
+from kvmesh.router.fleet.group_registry import Member
+from kvmesh.router.fleet.handovers import Handover
+from kvmesh.router.fleet.health import RequestHealth
+from kvmesh.router.fleet.journal import Routing
+from kvmesh.router.routing import Flight
+
+
+@dataclass(eq=False, slots=True)
+class Active:
+    """A request, from its admission until no group need work on it any more."""
+
+    generation: LiveGeneration
+    model: ServedModel  # that began it
+    clears: Set[CacheKey | None]  # since its request came
+    health: RequestHealth = field(default_factory=RequestHealth)
+    attempts: int = 0
+    attempt: "Attempt | None" = None
+    displaced_at: float = 0.0
+    handover: Handover | None = None  # until a group that decodes it has been heard from
+
+    @property
+    def cleared(self) -> bool:
+        return None in self.clears or self.generation.request.cache_key in self.clears
+
+    @property
+    def may_split(self) -> bool:
+        """Whether a prefill group may take it. A cleared request leaves no blocks to hand over."""
+        return self.generation.fresh and not (self.cleared or self.health.suspect)
+
+
+@dataclass(eq=False, slots=True)
+class Attempt:
+    """A request's stay on one group. Each has its own id, so a former one's deltas are ignored."""
+
+    active: Active
+    wire_id: str
+    member: Member
+    flight: Flight
+    routing: Routing
+    sent_at: float
+    heard: bool = False

@@ -1,0 +1,31 @@
+"""A prefill deployment beside the plain one, on a real Ray."""
+
+import subprocess
+import sys
+
+import pytest
+
+from tests.support.checkpoints import tiny_checkpoint
+from tests.support.server import running_server, wait_until
+
+pytestmark = pytest.mark.slow
+
+
+def test_a_prefill_group_hands_over_and_is_scaled_by_itself():
+    flags = ["--prefill-replicas", "1", "--dtype", "float32", "--kv-cache-tokens", "4096"]
+    with running_server(tiny_checkpoint(), *flags) as server:
+        roles = {group["role"]: group["id"] for group in server.wait_for_groups(2)}
+        # No rate is measured yet, so the choice does not depend on this machine.
+        body = {"prompt": list(range(1000, 1450)), "max_tokens": 4, "ignore_eos": True}
+        reply = server.http.post("/v1/completions", json=body).raise_for_status()
+        assert reply.headers["x-kvmesh-prefill-group"] == roles["prefill"]
+        assert reply.headers["x-kvmesh-group"] == roles["both"]
+        command = [sys.executable, "-m", "kvmesh", "status", "--url", server.url]
+        status = subprocess.run(command, capture_output=True, text=True, check=True).stdout
+        assert "1 of 1 prefill groups ready, held at 1, 450 tokens handed over" in status
+
+        server.post("/admin/scale", prefill_replicas=0)
+        (left,) = server.wait_for_groups(1)
+        assert left["id"] == roles["both"]
+        wait_until(lambda: server.groups()[0]["blocks"]["leased"] == 0)
+        assert server.complete(body["prompt"]).cached_tokens == 450
