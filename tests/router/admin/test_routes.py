@@ -51,7 +51,18 @@ async def test_the_cluster_lists_groups_in_every_state():
     for group in groups.values():
         assert {"pid", "running", "waiting", "ranks"} <= group.keys()
         assert group["blocks"].keys() == {"total", "free", "cached", "leased"}
-    assert groups["fit"]["ranks"] == [{"rank": 0, "pid": 1, "node": "node", "kv_heads": [0, 1, 2]}]
+    assert groups["fit"]["ranks"] == [
+        {
+            "rank": 0,
+            "pid": 1,
+            "node": "node",
+            "kv_heads": [0, 1, 2],
+            "layers": [],
+            "pipeline_rank": None,
+            "tensor_parallel_rank": 0,
+            "expert_parallel_rank": None,
+        }
+    ]
     assert "secret" not in reply.text
 
 

@@ -137,8 +137,8 @@ async def test_prefill_groups_alone_serve_nothing(stage, p, d):
 def test_each_role_is_held_by_itself():
     async def scenario():
         async with HttpStage(max_prefill_replicas=3, replicas=2) as stage:
-            stage.directory.holding = 2
             scale = functools.partial(stage.client.post, "/admin/scale")
+            await scale(json={"replicas": 2})
             assert (await scale(json={"prefill_replicas": 3})).json() == {"prefill_replicas": 3}
             refused = await scale(json={"replicas": 1, "prefill_replicas": 4})
             assert "above max_prefill_replicas 3" in refused.json()["error"]["message"]
