@@ -18,21 +18,28 @@ _RETIRE_BELOW = 0.6
 
 @dataclass(frozen=True)
 class Pressure:
-    """One group's load. The first three are 1.0 when the group is full in that respect."""
+    """One group's load. The first four are 1.0 when the group is full in that respect."""
 
     sequences: float = 0.0  # running and waiting, over the batch limit
     backlog: float = 0.0  # uncached prompt tokens queued
     memory: float = 0.0  # leased blocks; cached ones make way, so they do not count
+    # A prefill group's share of its time at work. Its backlog may never show that it is full,
+    # since gateways prefill elsewhere as the queue grows.
+    busy: float = 0.0
     requests: float = 0.0
     active: float = 0.0  # above 0 if it has worked since the last reading
 
     @classmethod
-    def of(cls, load: Load, max_num_seqs: int, worked: bool) -> "Pressure":
+    def of(
+        cls, load: Load, max_num_seqs: int, worked: bool, prefill_pace: float = 0.0
+    ) -> "Pressure":
+        """`prefill_pace` is the tokens a second that a prefill group has lately computed."""
         requests, rate = load.running + load.waiting, load.rates.prefill
         return cls(
             sequences=requests / max_num_seqs,
             backlog=load.queued_tokens / rate / _BACKLOG_SECONDS if rate else 0.0,
             memory=load.blocks.leased / max(load.blocks.total, 1),
+            busy=prefill_pace / rate if rate else 0.0,
             requests=requests,
             active=float(worked or requests > 0),
         )
@@ -44,6 +51,7 @@ def groups_needed(groups: Sequence[Pressure], share: float) -> int:
         sum(group.sequences for group in groups),
         sum(group.backlog for group in groups),
         sum(group.memory for group in groups),
+        sum(group.busy for group in groups),
     )
     # One request cannot be split, however long its prompt.
     useful = math.ceil(sum(group.requests for group in groups))

@@ -151,7 +151,7 @@ def _rank_table(groups: list[Any]) -> list[RenderableType]:
 
 
 def _speculation(groups: list[Any]) -> str | None:
-    methods = {(group["engine"] or {}).get("speculation") for group in groups} - {None}
+    methods = {m for group in groups if (m := (group["engine"] or {}).get("speculation"))}
     if not methods:
         return None
     text = f"{' and '.join(sorted(methods))} speculation"

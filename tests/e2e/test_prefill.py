@@ -1,10 +1,9 @@
 """A prefill deployment beside the plain one, on a real Ray."""
 
-import subprocess
-import sys
-
 import pytest
+from typer.testing import CliRunner
 
+from kvmesh.cli.commands import build_cli
 from tests.support.checkpoints import tiny_checkpoint
 from tests.support.server import running_server, wait_until
 
@@ -20,8 +19,7 @@ def test_a_prefill_group_hands_over_and_is_scaled_by_itself():
         reply = server.http.post("/v1/completions", json=body).raise_for_status()
         assert reply.headers["x-kvmesh-prefill-group"] == roles["prefill"]
         assert reply.headers["x-kvmesh-group"] == roles["both"]
-        command = [sys.executable, "-m", "kvmesh", "status", "--url", server.url]
-        status = subprocess.run(command, capture_output=True, text=True, check=True).stdout
+        status = CliRunner().invoke(build_cli(), ["status", "--url", server.url]).stdout
         assert "1 of 1 prefill groups ready, held at 1, 450 tokens handed over" in status
 
         server.post("/admin/scale", prefill_replicas=0)

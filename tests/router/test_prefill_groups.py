@@ -9,7 +9,9 @@ from dataclasses import dataclass
 
 import httpx
 import pytest
+from typer.testing import CliRunner
 
+from kvmesh.cli.commands import build_cli
 from kvmesh.cluster.config.roles import Role
 from kvmesh.router.routing import router
 from kvmesh.worker.executor.executor import Executor
@@ -283,11 +285,25 @@ def test_every_kind_of_lane_is_handed_over_and_no_block_that_was_left_behind(kin
         assert reply.groups == (f"p-{kind}", f"d-{kind}")
         assert cluster.counters()[1].prefill_tokens <= B
         assert len(lent) == len(set(lent))
+        lanes = cluster.decoder.info.layout.lanes
+        forgetful = any(rule.kind == "state" or rule.first_needed(LENGTH) > B for rule in lanes)
+        assert forgetful == ("family" in settings)
         for lane, start in lent:
-            rule = cluster.decoder.info.layout.lanes[lane]
+            rule = lanes[lane]
             needed = rule.first_needed(LENGTH) if rule.kind == "paged" else LENGTH - 1
             assert start + B > needed
         assert_same(reply, cluster.plain(prompt, **fields))
+
+
+def test_roles_and_stages_are_shown_in_pipeline_order():
+    with split_cluster("shown", {"pipeline_parallel_size": 2}) as cluster:
+        first, last = cluster_groups(cluster.url)["p-shown"]["ranks"]
+        status = CliRunner().invoke(build_cli(), ["status", "--url", cluster.url]).stdout
+    assert [(rank["rank"], rank["pipeline_rank"]) for rank in (first, last)] == [(1, 0), (0, 1)]
+    assert first["layers"][0] == 0 and first["layers"][-1] + 1 == last["layers"][0]
+    rows = [line.split()[:6] for line in status.splitlines() if line.startswith("p-shown")]
+    assert rows[0][1:4] == ["prefill", "ready", "2"]
+    assert rows[1][1:] == ["1", "0", "0", "-", f"0-{first['layers'][-1]}"]
 
 
 def test_killing_a_prefill_group_in_mid_transfer_changes_no_text_and_leaks_nothing(monkeypatch):

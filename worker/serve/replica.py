@@ -23,7 +23,7 @@ from kvmesh.cluster.config.roles import Role
 from kvmesh.cluster.config.serve import GroupSettings
 from kvmesh.cluster.errors import StartupError
 from kvmesh.cluster.logs import configure_logging
-from kvmesh.cluster.protocol.messages import GroupInfo, GroupState, Load
+from kvmesh.cluster.protocol.messages import Counters, GroupInfo, GroupState, Load
 from kvmesh.cluster.state import rollout
 from kvmesh.cluster.state.app_state import NAMESPACE, AppState, GroupRecord
 from kvmesh.cluster.state.directory import GroupListing
@@ -82,7 +82,7 @@ class GroupReplica:
         self._refusal: str | None = None
         self._serves_from: float | None = None
         self._load = Load()
-        self._steps_reported = 0
+        self._reported = Counters(), time.monotonic()
         self._ended: str | None = None  # why the ranks were killed
         self._announcing = asyncio.Lock()
         self._ranks: list[Any] = []
@@ -92,6 +92,8 @@ class GroupReplica:
             await self._start()
         except Exception as error:
             cause = error.cause if isinstance(error, RayTaskError) else error
+            if spec.role is Role.PREFILL and isinstance(cause, StartupError):
+                cause = StartupError(f"for the prefill groups, {cause}")
             # A rank that was killed says nothing of the configuration: Serve just tries again.
             if self._ended is None and not isinstance(cause, RayActorError):
                 await asyncio.to_thread(self._app_state.report_start_failure, "a group", cause)
@@ -106,9 +108,12 @@ class GroupReplica:
             raise ActorDiedError
 
     async def record_autoscaling_stats(self) -> dict[str, float]:
-        steps = self._load.counters.steps if self._load.counters else 0
-        worked, self._steps_reported = steps != self._steps_reported, steps
-        return asdict(Pressure.of(self._load, self._spec.config.max_num_seqs, worked))
+        before, then = self._reported
+        counters, now = self._reported = self._load.counters or Counters(), time.monotonic()
+        worked, pace = counters.steps != before.steps, 0.0
+        if self._spec.role is Role.PREFILL and now > then:
+            pace = (counters.prefill_tokens - before.prefill_tokens) / (now - then)
+        return asdict(Pressure.of(self._load, self._spec.config.max_num_seqs, worked, pace))
 
     async def __del__(self) -> None:
         """Serve's graceful stop. It also runs after a failure, when there is nothing to drain."""

@@ -93,3 +93,9 @@ def test_a_hold_is_immediate_and_ignores_load_and_waking():
 )
 def test_each_signal_counts(load, groups):
     assert groups_needed([Pressure.of(load, SEQS, worked=True)], 0.85) == groups
+
+
+def test_a_prefill_group_that_never_rests_is_full_however_short_its_queue():
+    load = Load(running=1, waiting=1, queued_tokens=2000, rates=Rates(prefill=30_000))
+    for pace, needed in ((10_000, 1), (29_000, 2)):
+        assert groups_needed([Pressure.of(load, 256, True, pace)], 0.85) == needed
