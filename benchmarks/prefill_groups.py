@@ -1,8 +1,10 @@
 """One prefill and one decode group, beside two plain groups: gaps between tokens, and first tokens.
 
 Every group has one core. Both servers run throughout and take turns. In a turn, steady streams
-decode while long prompts arrive, at the same moments for both. The rate is a share of what one
-group prefills alone, so both set-ups sustain it.
+decode while long prompts arrive, at the same moments for both. The rate is a share of what the
+prefill group can do beside those streams, so both set-ups sustain it. A plain group stalls once for
+each chunk, so at a much lower rate, or with fewer streams, its stalls are under 1% of the gaps and
+show only in the longest.
 
     python -m benchmarks.prefill_groups
 """
@@ -50,11 +52,13 @@ class Findings:
 
 
 class Traffic:
-    def __init__(self, session: aiohttp.ClientSession, options: argparse.Namespace) -> None:
+    def __init__(
+        self, session: aiohttp.ClientSession, options: argparse.Namespace, seed: int = 0
+    ) -> None:
         self.findings = Findings()
         self._session = session
         self._options = options
-        self._words = random.Random(0)
+        self._words = random.Random(seed)
 
     async def request(self, reply: Reply, prompt_tokens: int, output_tokens: int) -> Reply:
         body = {
@@ -113,11 +117,13 @@ async def measure(urls: dict[str, str], options: argparse.Namespace) -> dict[str
         traffic = {PLAIN: Traffic(plain, options), SPLIT: Traffic(split, options)}
         for each in traffic.values():  # every group's first steps are slow
             await asyncio.gather(each.long_prompt(), each.long_prompt())
-        alone = (await traffic[PLAIN].long_prompt()).first_token
+        trial = Traffic(split, options, seed=1)
+        await trial.turn([0.0])
+        alone = trial.findings.long[0].first_token
         interval = alone / options.load
         print(
             f"{options.streams} streams. A prompt of {options.prompt_tokens} tokens takes "
-            f"{alone:.2f} s alone, and one arrives every {interval:.2f} s."
+            f"{alone:.2f} s, and one arrives every {interval:.2f} s."
         )
         chance, count = random.Random(1), max(1, int(options.seconds / interval))
         for turn in range(options.turns):
@@ -152,9 +158,9 @@ def report(findings: dict[str, Findings]) -> bool:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--model", default=DEFAULT_MODEL)
-    parser.add_argument("--streams", type=int, default=8)
+    parser.add_argument("--streams", type=int, default=16)
     parser.add_argument("--prompt-tokens", type=int, default=1024)
-    parser.add_argument("--load", type=float, default=0.6, help="the share of one group's prefill")
+    parser.add_argument("--load", type=float, default=0.7, help="the share of one group's prefill")
     parser.add_argument("--seconds", type=float, default=30, help="of each turn")
     parser.add_argument("--turns", type=int, default=2, help="of each set-up")
     options = parser.parse_args()
