@@ -116,7 +116,7 @@ def _describe(cluster: Any) -> RenderableType:
 
 
 def _speculation(groups: list[Any]) -> str | None:
-    methods = {(group["engine"] or {}).get("speculation") for group in groups} - {None}
+    methods = {name for group in groups if (name := (group["engine"] or {}).get("speculation"))}
     if not methods:
         return None
     text = f"{' and '.join(sorted(methods))} speculation"

@@ -41,10 +41,10 @@ function groupCard(group) {
 
 function draftLine(method, { drafts, draft_tokens: verified, accepted_draft_tokens: accepted }) {
   const gain = drafts
-    ? `${percent(accepted / verified)} accepted, ${(accepted / drafts).toFixed(1)} tokens a draft`
-    : "no drafts yet";
+    ? `${percent(accepted / verified)} accepted, ${(accepted / drafts).toFixed(1)} tokens from each`
+    : "none yet";
   return titled(`Speculative decoding: ${count(accepted)} of ${count(verified)} draft tokens accepted`,
-    el("div.drafts.aside", `${method}: ${gain}`));
+    el("div.drafts.aside", `Drafts by ${method}: ${gain}`));
 }
 
 function rankLine({ rank, node, pid, kv_heads: heads }) {

@@ -37,6 +37,7 @@ def test_an_operator_gives_the_key_sees_reuse_and_adds_a_group():
         max_replicas=2,
         api_key="user",
         admin_key="sesame",
+        speculative_config={"method": "suffix"},
     )
     expect.set_options(timeout=90_000)
     directory = StaticDirectory()
@@ -60,6 +61,7 @@ def test_an_operator_gives_the_key_sees_reuse_and_adds_a_group():
         expect(page.locator("#status")).to_have_text("1 group ready")
         expect(page.locator("#model")).to_have_text(MARKUP)
 
+        expect(page.locator(".drafts")).to_have_text("Drafts by suffix: none yet")
         page.fill("#max-tokens", "6")
         page.fill("#prompt", f"My own words {MARKUP}")
         page.press("#prompt", "Enter")

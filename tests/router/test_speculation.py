@@ -11,6 +11,7 @@ from typer.testing import CliRunner
 
 from kvmesh.cli.commands import build_cli
 from kvmesh.cluster.config.serve import ServeConfig
+from kvmesh.worker.speculative.row_cost import RowCost
 from tests.support.checkpoints import tiny_checkpoint
 from tests.support.drafts import draft_for, with_draft_head
 from tests.support.gateway import (
@@ -38,7 +39,7 @@ def configure(speculative, model=None):
         served_model_name="tiny",
         dtype="float32",
         kv_cache_tokens=2048,
-        speculative_config=speculative,
+        speculative_config={"num_speculative_tokens": 5} | speculative,
     )
 
 
@@ -51,6 +52,13 @@ def serving(speculative, model=None):
         clients_of(url) as clients,
     ):
         yield clients
+
+
+@pytest.fixture(autouse=True)
+def cheap_rows(monkeypatch):
+    """In ranks that are threads, what is drafted then does not depend on how long steps take."""
+    monkeypatch.setattr(RowCost, "share", lambda self, batch: 1e-4)
+    monkeypatch.setattr(RowCost, "measured", lambda self, batch: True)
 
 
 @pytest.fixture(scope="module")
@@ -137,7 +145,7 @@ def test_a_method_changes_no_reply_and_its_drafts_are_counted(plain, method):
         assert cluster_groups(server.url)["g"]["engine"]["speculation"] == method
         status = CliRunner().invoke(build_cli(), ["status", "--url", server.url]).output
         share = f"{accepted / (accepted + rejected):.0%}"
-        assert f"{method} speculation ({share} of {accepted + rejected} " in status
+        assert f"{method} speculation ({share} of {accepted + rejected:,} " in status
 
 
 def test_a_prediction_is_a_draft_and_is_left_out_where_no_group_drafts(plain):
