@@ -36,7 +36,8 @@ def test_cold_in_chunks_then_warm_then_at_a_branch(start, family, ranks):
     with start(ranks) as group:
         cold = group.ask(PROMPT)
         assert cold.cached_tokens == 0
-        assert group.counters.steps == -(-len(PROMPT) // CHUNK) + len(cold.tokens) - 1
+        decodes = len(cold.tokens) - 1 - group.counters.accepted_draft_tokens
+        assert group.counters.steps == -(-len(PROMPT) // CHUNK) + decodes
 
         assert group.ask(PROMPT).cached_tokens == len(PROMPT)
         assert group.counters.prefill_tokens == len(PROMPT)

@@ -104,7 +104,8 @@ def test_memory_stops_growing_on_windowed_and_recurrent_layers(family, monkeypat
         return slot
 
     monkeypatch.setattr(BlockCache, "allocate", watched)
-    with checked_group(family) as group:
+    # Drafts hold slots of their own for a step.
+    with checked_group(family, speculative_config={"num_speculative_tokens": 0}) as group:
         group.ask(random_tokens(25 * BLOCK), max_tokens=5 * BLOCK)
     for lane, rule in enumerate(group.group.info.layout.lanes[:-1]):
         if rule.kind is LaneKind.STATE:
