@@ -8,6 +8,7 @@ find_package(Python 3.11 REQUIRED COMPONENTS Interpreter Development.Module)
 find_package(nanobind CONFIG REQUIRED)
 find_package(Threads REQUIRED)
 include(CheckCXXCompilerFlag)
+include(CheckCXXSourceCompiles)
 
 set(CMAKE_CXX_STANDARD 20)
 set(CMAKE_CXX_STANDARD_REQUIRED ON)
@@ -24,6 +25,7 @@ nanobind_add_module(_native NOMINSIZE NB_SUPPRESS_WARNINGS
   csrc/attention/portable.cpp
   csrc/attention/store.cpp
   csrc/isa/avx2.cpp
+  csrc/isa/choice.cpp
   csrc/ops/coded.cpp
   csrc/ops/delta.cpp
   csrc/ops/experts.cpp
@@ -42,6 +44,13 @@ set_source_files_properties(csrc/module.cpp PROPERTIES COMPILE_OPTIONS -O1)
 check_cxx_compiler_flag(-mavx512bf16 KVMESH_COMPILER_HAS_AVX512)
 if(KVMESH_COMPILER_HAS_AVX512)
   add_library(avx512 OBJECT csrc/isa/avx512.cpp)
+  # The tile instructions are written out, so it is the assembler that must know them.
+  check_cxx_source_compiles("int main() { asm(\"tdpbf16ps %tmm2, %tmm1, %tmm0\"); }"
+    KVMESH_ASSEMBLER_HAS_AMX)
+  if(KVMESH_ASSEMBLER_HAS_AMX)
+    target_sources(avx512 PRIVATE csrc/isa/amx.cpp)
+    target_compile_definitions(_native PRIVATE KVMESH_AMX)
+  endif()
   # GCC 12 warns about its own AVX-512 header.
   target_compile_options(avx512 PRIVATE -mavx512f -mavx512bw -mavx512vl -mavx512dq -mavx512vnni
     -mavx512bf16 -Wno-uninitialized $<$<CXX_COMPILER_ID:GNU>:-Wno-maybe-uninitialized>)

@@ -8,6 +8,7 @@
 
 #include "attention/attention.h"
 #include "attention/portable.h"
+#include "isa/choice.h"
 #include "ops/delta.h"
 #include "ops/experts.h"
 #include "ops/pointwise.h"
@@ -62,36 +63,6 @@ void bind_kernel(nb::class_<Runner>& runner, const char* name, void (*kernel)(Co
         self.run([=](Context& context) { kernel(context, From<Args>::take(args)...); });
     };
     runner.def(name, method, WithoutGil());
-}
-
-const Isa& isa_named(const std::string& name) {
-    if (name == "avx2") return kAvx2;
-#ifdef KVMESH_AVX512
-    if (name == "avx512-bf16") return kAvx512;
-    if (name == "avx512-vnni") return kAvx512Vnni;
-#endif
-#ifdef KVMESH_EMULATE_AVX512
-    if (name == "avx512-bf16-emulated") return kAvx512Emulated;
-#endif
-    throw std::invalid_argument("this build has no kernels for " + name);
-}
-
-std::vector<std::string> runnable_isas() {
-    std::vector<std::string> names;
-#ifdef KVMESH_AVX512
-    // These also ask whether the operating system saves the wide registers.
-    if (__builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512bw") &&
-        __builtin_cpu_supports("avx512vl") && __builtin_cpu_supports("avx512dq") &&
-        __builtin_cpu_supports("avx512vnni")) {
-        if (__builtin_cpu_supports("avx512bf16")) names.push_back("avx512-bf16");
-        names.push_back("avx512-vnni");
-    }
-#endif
-    names.push_back("avx2");
-#ifdef KVMESH_EMULATE_AVX512
-    names.push_back("avx512-bf16-emulated");
-#endif
-    return names;
 }
 
 nb::ndarray<nb::numpy, float> empty(Runner& runner, size_t rows, size_t cols) {
@@ -188,6 +159,7 @@ NB_MODULE(_native, module) {
     // A server's kernels live until its process ends, which nanobind would report as a leak.
     nb::set_leak_warnings(false);
     module.def("runnable_isas", runnable_isas);
+    module.def("amx_refusal", amx_refusal);
     bind_types(module);
 
     nb::class_<Runner> runner(module, "Runner");

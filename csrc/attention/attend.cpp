@@ -1,4 +1,7 @@
 // The second half of attention: a running softmax over each piece of the plan, then the merge.
+//
+// A token's bits do not depend on the other queries of its piece. Rounds begin at fixed positions,
+// and keys that it cannot see add exact zeros.
 #include <algorithm>
 #include <cmath>
 
@@ -13,7 +16,7 @@ constexpr Index kRound = 128;  // keys that are scored before their values are a
 constexpr Index kScoreStride = kRound + kPanel;
 
 // Keys of one block. `offset` is a multiple of 16.
-struct Run {
+struct Keys {
     const char* block;
     Index offset, count;
     Index column;  // of its first score in the round
@@ -28,9 +31,15 @@ struct Partials {
     float* values(Index row) const { return rows[row] + kHeader; }
 };
 
-// What a head's sink adds to the total of a softmax. Capped scores are `soft_cap` too high.
-float sink_weight(const AttentionLayer& op, Index head, float peak) {
-    return op.sinks ? std::exp2((op.sinks[head] + op.soft_cap) * float(M_LOG2E) - peak) : 0;
+// Divide by the softmax's total, to which a sink adds. Capped scores are `soft_cap` too high.
+// There is one copy of this code, so that a merge of one part changes no bit.
+__attribute__((noinline)) void conclude(const AttentionLayer& op, Index head, Softmax softmax,
+                                        const float* sums, float* out) {
+    if (op.sinks) {
+        softmax.total += std::exp2((op.sinks[head] + op.soft_cap) * float(M_LOG2E) - softmax.peak);
+    }
+    const float factor = 1 / softmax.total;
+    for (Index i = 0; i < op.cache.value_dim; ++i) out[i] = sums[i] * factor;
 }
 
 // One KV head of one piece. Its rows are each query's G heads.
@@ -84,7 +93,7 @@ public:
         }
         std::fill_n(sums_.data, rows_ * sums_.stride, 0.0f);
         const Index first = piece_.first_key;
-        for (Index key = first - first % cache_.block % kPanel; key < piece_.last_key;) {
+        for (Index key = first - first % cache_.block % kDepthStep; key < piece_.last_key;) {
             key = run_round(key);
         }
         write(partials, out);
@@ -114,22 +123,23 @@ private:
 
     // Take in the keys of one round, and return the position after them.
     Index run_round(Index first_key) {
-        Run runs[kRound / kPanel];
+        Keys parts[kRound / kPanel];
         Index count = 0, width = 0;
-        // Only the last run of a round may end inside a panel.
-        while (width < kRound && width % kPanel == 0 && first_key + width < piece_.last_key) {
+        const Index most = kRound - (cache_.block % kPanel ? 0 : first_key % kRound);
+        // Only the last part of a round may end inside a panel.
+        while (width < most && width % kPanel == 0 && first_key + width < piece_.last_key) {
             const Index key = first_key + width, offset = key % cache_.block;
             const Index keys =
-                std::min({cache_.block - offset, kRound - width, piece_.last_key - key});
-            runs[count++] = {block_of(key), offset, keys, width};
+                std::min({cache_.block - offset, most - width, piece_.last_key - key});
+            parts[count++] = {block_of(key), offset, keys, width};
             width += keys;
         }
         for (Index i = 0; i < count; ++i) {
-            if (cache_.latent && is_8bit(cache_.type)) runs[i] = widen(runs[i]);
-            score(runs[i]);
+            if (cache_.latent && is_8bit(cache_.type)) parts[i] = widen(parts[i]);
+            score(parts[i], first_key + parts[i].column + width);
         }
-        weigh({runs, size_t(count)}, first_key, width);
-        for (Index i = 0; i < count; ++i) add_values(runs[i], first_key + runs[i].column + width);
+        weigh({parts, size_t(count)}, first_key, width);
+        for (Index i = 0; i < count; ++i) add_values(parts[i], first_key + parts[i].column + width);
         return first_key + width;
     }
 
@@ -137,32 +147,44 @@ private:
         return cache_.at(piece_.slots[key / cache_.block], 0) + head_offset_;
     }
 
+    // What the first or the second product with a block fetches of the block at `later`: a half of
+    // each of its quarters. There is none unless a round reads whole blocks, in sets of four
+    // panels.
+    Streams half_of_block(Index later, Index half) const {
+        constexpr Index set = kStreams * kPanel;
+        const bool even = cache_.block % set == 0 && cache_.key_dim % set == 0;
+        if (cache_.latent || !even || cache_.block > kRound || later >= piece_.known_keys)
+            return {};
+        const Index quarter = 2 * cache_.keys_size() * size_ / kStreams;
+        return {block_of(later) + half * quarter / 2, quarter};
+    }
+
     const float* scales_of(const char* block) const {
         return reinterpret_cast<const float*>(block + scales_offset_);
     }
 
-    Run widen(const Run& run) const {
+    Keys widen(const Keys& part) const {
         const Index dim = cache_.key_dim, latent = cache_.value_dim;
-        for (Index i = 0; i < run.count; ++i) {
-            const char* from = run.block + (run.offset + i) * dim;
-            const float* scales = scales_of(run.block) + run.offset + i;
-            char* to = widened_ + (run.column + i) * dim * size_;
+        for (Index i = 0; i < part.count; ++i) {
+            const char* from = part.block + (part.offset + i) * dim;
+            const float* scales = scales_of(part.block) + part.offset + i;
+            char* to = widened_ + (part.column + i) * dim * size_;
             dequantize(cache_.type, from, scales[0], type_, to, latent);
             dequantize(cache_.type, from + latent, scales[cache_.block], type_, to + latent * size_,
                        dim - latent);
         }
-        return {widened_, run.column, run.count, run.column};
+        return {widened_, part.column, part.count, part.column};
     }
 
-    void score(const Run& run) {
-        const Index stride = cache_.key_panel() * size_, panels = ceil_div(run.count, kPanel);
-        const char* keys = run.block + run.offset / kPanel * stride;
+    void score(const Keys& part, Index later) {
+        const Index stride = cache_.key_panel() * size_, panels = ceil_div(part.count, kPanel);
+        const char* keys = part.block + part.offset / kPanel * stride;
         if (cache_.latent) {
             const Index row_bytes = cache_.key_dim * size_;
             for (Index panel = 0; panel < panels; ++panel) {
                 const Index first = panel * kPanel;
-                pack_columns(type_, run.block + (run.offset + first) * row_bytes, row_bytes,
-                             std::min(kPanel, run.count - first), cache_.key_dim,
+                pack_columns(type_, part.block + (part.offset + first) * row_bytes, row_bytes,
+                             std::min(kPanel, part.count - first), cache_.key_dim,
                              packed_ + panel * stride);
             }
             keys = packed_;
@@ -175,22 +197,23 @@ private:
             .panel_stride = stride,
             .panels = panels,
             .depth = round_up(cache_.key_dim, 2),
-            .c = scores_.data + run.column,
+            .c = scores_.data + part.column,
             .c_stride = scores_.stride,
             .accumulate = false,
             .ahead = cache_.latent ? 0 : cache_.keys_size() * size_,  // this block's values
+            .streams = half_of_block(later, 0),
             .units = query_units_,
         });
     }
 
-    void weigh(std::span<const Run> runs, Index first_key, Index width) {
+    void weigh(std::span<const Keys> parts, Index first_key, Index width) {
         const float scale = (op_.soft_cap ? 2 * op_.soft_cap : op_.scale) * float(M_LOG2E);
         const Index padded = round_up(width, kPanel);
         alignas(64) float scales[2][kRound];
         for (Index which = 0; is_8bit(type_) && which < 2; ++which) {
-            for (const Run& run : runs) {
-                const float* from = scales_of(run.block) + which * cache_.block + run.offset;
-                std::copy_n(from, run.count, scales[which] + run.column);
+            for (const Keys& part : parts) {
+                const float* from = scales_of(part.block) + which * cache_.block + part.offset;
+                std::copy_n(from, part.count, scales[which] + part.column);
             }
             std::fill(scales[which] + width, scales[which] + padded, 1.0f);
         }
@@ -229,37 +252,38 @@ private:
     }
 
     // Meanwhile the keys at `later` are fetched, since the next block can lie anywhere.
-    void add_values(const Run& run, Index later) {
+    void add_values(const Keys& part, Index later) {
         const Index stride = cache_.value_panel() * size_;
-        const char* values = run.block + (cache_.keys_size() + run.offset * kPanel) * size_;
+        const char* values = part.block + (cache_.keys_size() + part.offset * kPanel) * size_;
         if (cache_.latent) {
             const Index row_bytes = cache_.key_dim * size_;
-            pack_depth(type_, run.block + run.offset * row_bytes, row_bytes, run.count,
+            pack_depth(type_, part.block + part.offset * row_bytes, row_bytes, part.count,
                        cache_.value_dim, packed_, stride);
             values = packed_;
         }
         const char* next = values;
-        if (later < piece_.last_key) {
+        if (later < piece_.known_keys) {
             const char* block = block_of(later);
             const Index offset = later % cache_.block;
             next = block + offset * cache_.key_dim * size_of(cache_.type);
-            for (Index i = 0; is_8bit(type_) && i < run.count; i += 16) {
+            for (Index i = 0; is_8bit(type_) && i < part.count; i += 16) {
                 __builtin_prefetch(scales_of(block) + offset + i, 0, 2);
                 __builtin_prefetch(scales_of(block) + cache_.block + offset + i, 0, 2);
             }
         }
         isa_.multiply[int(type_)]({
-            .a = reinterpret_cast<char*>(scores_.data) + run.column * size_of(operand_),
+            .a = reinterpret_cast<char*>(scores_.data) + part.column * size_of(operand_),
             .a_stride = scores_.stride * Index(sizeof(float)),
             .rows = rows_,
             .w = values,
             .panel_stride = stride,
             .panels = sums_.cols / kPanel,
-            .depth = round_up(run.count, 2),
+            .depth = round_up(part.count, 2),
             .c = sums_.data,
             .c_stride = sums_.stride,
             .accumulate = true,
             .ahead = next - values,
+            .streams = half_of_block(later, 1),
             .units = weight_units_,
         });
     }
@@ -270,9 +294,7 @@ private:
             const float* sums = sums_[row];
             if (piece_.first_partial < 0) {
                 float* to = out[queries_[row / group_].token] + query_head(row) * dim;
-                const auto [peak, total] = softmax_[row];
-                const float factor = 1 / (total + sink_weight(op_, query_head(row), peak));
-                for (Index i = 0; i < dim; ++i) to[i] = sums[i] * factor;
+                conclude(op_, query_head(row), softmax_[row], sums, to);
             } else {
                 const Index at =
                     (piece_.first_partial + row / group_) * op_.heads + query_head(row);
@@ -291,7 +313,7 @@ private:
     const Index head_, group_, rows_, size_, head_offset_, scales_offset_;
     Rows sums_, scores_;
     Rows operands_;  // the queries, each rounded in place
-    char* packed_;   // a latent's run as panels: first of keys, then of values
+    char* packed_;   // a latent's `Keys` as panels: first of keys, then of values
     char* widened_;  // an 8-bit latent's round
     Softmax* softmax_;
     float *query_units_, *weight_units_;
@@ -305,7 +327,7 @@ void merge(const AttentionLayer& op, const Plan& plan, const Partials& partials,
         for (Index part = first; part >= 0; part = plan.next_partial[part]) {
             peak = std::max(peak, partials.softmax(part * op.heads + head).peak);
         }
-        float total = sink_weight(op, head, peak);
+        float total = 0;
         std::fill_n(out, dim, 0.0f);
         for (Index part = first; part >= 0; part = plan.next_partial[part]) {
             const Softmax& softmax = partials.softmax(part * op.heads + head);
@@ -314,7 +336,7 @@ void merge(const AttentionLayer& op, const Plan& plan, const Partials& partials,
             total += weight * softmax.total;
             for (Index i = 0; i < dim; ++i) out[i] += weight * values[i];
         }
-        for (Index i = 0; i < dim; ++i) out[i] /= total;
+        conclude(op, head, {peak, total}, out, out);
     }
 }
 

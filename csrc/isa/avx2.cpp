@@ -111,6 +111,8 @@ struct Nibbles {
 
 const Isa kAvx2 = {
     V::most_rows[0],
+    kTaskRows,
+    kOperandBytes,
     {
         multiply<V, Widened<V, DType::bfloat16>>,
         multiply<V, Widened<V, DType::float16>>,

@@ -43,7 +43,7 @@ struct BlockTiles {
         }
         // The dot products need the registers, so what is used once in a block stays in memory.
         const auto set_aside = [&] {
-            if constexpr (V::lanes == 8) asm volatile("" : "+m"(sums), "+m"(scales));
+            if constexpr (V::lanes == 8 || R * N > 12) asm volatile("" : "+m"(sums), "+m"(scales));
             asm volatile("" : "+m"(zeros));
         };
         const auto read_header = [&](F* to, const char* from, DType type) __attribute__((always_inline)) {

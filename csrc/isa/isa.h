@@ -5,11 +5,20 @@
 
 namespace kvmesh {
 
-constexpr Index kWidestTile = 4;  // in panels
+constexpr Index kWidestTile = 4;          // in panels
+constexpr Index kDepthStep = 32;          // AMX adds up this many products at once
 constexpr Index kNextPanels = INT64_MIN;  // for `ahead`: the panels after these are read next
+
+// Memory is read fastest in a few streams, each in a page of its own.
+constexpr Index kStreams = 4;
+struct Streams {
+    const char* first = nullptr;
+    Index stride = 0;
+};
 
 // c[rows, 16 * panels] (+)= a[rows, depth] * w. Strides of `a` and `w` count bytes.
 // Each sum runs in the order of the depth, so a row's result does not depend on the other rows.
+// Nor does it change if the depth is cut at multiples of `kDepthStep`, or padded with zeros.
 struct Product {
     const char* a;  // in `Isa::operand`'s type
     Index a_stride, rows;
@@ -19,8 +28,9 @@ struct Product {
     float* c;
     Index c_stride;
     bool accumulate;
-    Index ahead;                   // while reading w[i], fetch w[i + ahead] into the cache
-    const float* units = nullptr;  // if `a` is int16: what 1 stands for, in each row
+    Index ahead;                     // while reading w[i], fetch w[i + ahead] into the cache
+    Streams streams = {};            // if given, AMX fetches as many bytes from these instead
+    const float* units = nullptr;    // if `a` is int16: what 1 stands for, in each row
     const Coding* coding = nullptr;  // for a `BlockKernel`; `w` is then at the start of a group
     Index block = 0;
 };
@@ -51,8 +61,13 @@ struct Softmax {
     float total;  // the sum of 2 ** (exponent - peak)
 };
 
+// Half of the smallest L2 in use, and a multiple of each vector tile's height.
+constexpr Index kOperandBytes = 256 << 10, kTaskRows = 80;
+
 struct Isa {
     Index tile_rows;  // products are fastest on a multiple of this many rows
+    // A task's operand stays in L2 while the weights pass by. These bound its height and its size.
+    Index task_rows, operand_bytes;
 
     // By the DType of `w`: the product, and the type in which it takes `a`.
     void (*multiply[5])(const Product&);
@@ -83,7 +98,8 @@ struct Isa {
 
 extern const Isa kAvx2;
 extern const Isa kAvx512;
-extern const Isa kAvx512Vnni;  // for CPUs without the bfloat16 instructions
+extern const Isa kAvx512Vnni;      // for CPUs without the bfloat16 instructions
 extern const Isa kAvx512Emulated;  // only in builds with KVMESH_EMULATE_AVX512
+const Isa& amx_isa();              // the process must have asked Linux for the tile registers
 
 }  // namespace kvmesh

@@ -90,6 +90,7 @@ float to_int16(const float* from, void* to, Index count, float largest) {
 }
 
 constexpr int kShortTile = 4;  // in rows; such a tile waits for memory, not for arithmetic
+constexpr Index kIntelInFlight = 6 << 10;  // `V::in_flight`, but for Sapphire Rapids
 const char* const kNever = reinterpret_cast<const char*>(UINTPTR_MAX);
 
 // The weights that a tile brings into the cache while it works, `pace` bytes for each of its steps.
@@ -181,8 +182,11 @@ KVMESH_INLINE void tile_of(Index rows, Index panels, const Product& p, Args... a
 
 template <class Tiles>
 KVMESH_INLINE void cover(const Product& p) {
+    // Two short tiles, which are wide, keep up with memory better than a tall one.
+    constexpr Index low = Tiles::most_rows[kWidestTile - 1];
+    const Index tallest = low >= kShortTile && p.rows <= 2 * low ? low : Tiles::most_rows[0];
     // Rows are shared out evenly, since a last tile of one or two would leave the multipliers idle.
-    const Index tiles = ceil_div(p.rows, Tiles::most_rows[0]), least = p.rows / tiles;
+    const Index tiles = ceil_div(p.rows, tallest), least = p.rows / tiles;
     const Index taller = p.rows - least * tiles;
     // Few rows take several panels at once: memory is fastest when it is read in several streams.
     Index widest = 1;
@@ -192,8 +196,9 @@ KVMESH_INLINE void cover(const Product& p) {
     Index ahead = p.ahead;
     bool turns = false;
     if (ahead == kNextPanels) {
-        turns = tiles == 1 && p.rows <= kShortTile && widest * p.panel_stride > 4 * Tiles::in_flight;
-        ahead = turns ? Tiles::in_flight / widest : (widest < 2 ? 2 : widest) * p.panel_stride;
+        const Index in_flight = __builtin_cpu_is("intel") ? kIntelInFlight : Tiles::in_flight;
+        turns = tiles == 1 && p.rows <= kShortTile && widest * p.panel_stride > 4 * in_flight;
+        ahead = turns ? in_flight / widest : (widest < 2 ? 2 : widest) * p.panel_stride;
     }
     for (Index panel = 0; panel < p.panels; panel += widest) {
         const Index panels = p.panels - panel < widest ? p.panels - panel : widest;

@@ -9,7 +9,7 @@
 namespace kvmesh {
 namespace {
 
-// From this many rows on, widening fp8 once is quicker than doing it in each tile.
+// From this many rows on, and two tiles of them, widening fp8 once is quicker than in each.
 constexpr Index kManyRows = 16;
 
 __m128i load_half(const char* p) { return _mm_loadu_si128((const __m128i*)p); }
@@ -186,7 +186,7 @@ void Multiplier::multiply_fp8(const Product& whole, float* scratch) const {
         const char* group = whole.w + coded_bytes(*coding_, k);
         part.a = whole.a + operand_bytes(k), part.w = group + coding_->header;
         part.depth = std::min(coding_->group, whole.depth - k);
-        if (whole.rows < kManyRows) {
+        if (whole.rows < std::max(kManyRows, 2 * context_.isa.tile_rows)) {
             context_.isa.multiply[int(DType::float8)](part);
         } else {  // the sums get the same bits either way
             char* wide = reinterpret_cast<char*>(scratch + whole.rows * part.c_stride);

@@ -10,11 +10,9 @@
 namespace kvmesh {
 namespace {
 
-// A block of the operand stays in L2 while the weights pass by: half of the smallest L2 in use.
-constexpr Index kOperandBytes = 256 << 10;
-constexpr Index kMostRows = 80;  // a multiple of every `Isa::tile_rows`
 constexpr Index kMostPanels = 16;
-constexpr Index kTaskSums = kMostRows * kMostPanels * kPanel;
+
+Index task_sums(const Context& context) { return context.isa.task_rows * kMostPanels * kPanel; }
 
 // How a job is cut into tasks: `rows` high, `tasks_across` side by side, going `depth` at a time.
 struct Cut {
@@ -26,14 +24,15 @@ struct Cut {
 
 Cut cut_job(const Context& context, const Multiplier& multiplier, const Job& job, Index jobs) {
     const Index rows = job.out.rows, depth = job.weight.depth(), panels = job.weight.panels();
-    const Index unit = job.weight.coding ? job.weight.coding->group : 16;
-    const Index blocks = ceil_div(rows, kMostRows);
+    const Index unit = job.weight.coding ? job.weight.coding->group : kDepthStep;
+    const Index blocks = ceil_div(rows, context.isa.task_rows);
     Cut cut{};
     cut.rows = std::min(rows, round_up(ceil_div(rows, blocks), context.isa.tile_rows));
-    const Index passes = ceil_div(cut.rows * multiplier.operand_bytes(depth), kOperandBytes);
+    const Index bytes = cut.rows * multiplier.operand_bytes(depth);
+    const Index passes = ceil_div(bytes, context.isa.operand_bytes);
     cut.depth = round_up(ceil_div(depth, passes), unit);
     const Index threads = context.pool.size();
-    Index width = rows <= context.isa.tile_rows ? kWidestTile : 2;
+    Index width = kWidestTile;
     if (cut.depth < depth) {
         // Such a task loads its operand anew, so it should be as wide as balance allows.
         const Index wanted = threads == 1 ? 1 : 8 * threads;
@@ -143,7 +142,7 @@ void run_task(const Context& context, const Multiplier& multiplier, const Job& j
             .accumulate = k > 0,
             .ahead = kNextPanels,
         };
-        multiplier.multiply(product, scratch + kTaskSums);
+        multiplier.multiply(product, scratch + task_sums(context));
     }
     adjust(weight, sums, panel);
     if (!direct) finish(context, weight, activation, sums, panel, out);
@@ -174,7 +173,8 @@ void run_products(Context& context, std::span<const Job> jobs, Activation activa
         tasks += ceil_div(job.out.rows, cut.rows) * cut.tasks_across;
     }
     stage_operands(context, multiplier, jobs, cuts);
-    context.reserve_local(kTaskSums * sizeof(float) + multiplier.scratch_bytes(kMostRows, kMostPanels));
+    context.reserve_local(task_sums(context) * sizeof(float) +
+                          multiplier.scratch_bytes(context.isa.task_rows, kMostPanels));
     context.pool.run(tasks, [&](Index task, int thread) {
         const auto cut = std::ranges::upper_bound(cuts, task, {}, &Cut::first_task) - 1;
         run_task(context, multiplier, jobs[cut - cuts.begin()], *cut, task - cut->first_task,

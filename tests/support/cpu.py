@@ -8,8 +8,11 @@ from itertools import accumulate
 import pytest
 import torch
 
+from kvmesh.cluster.config.serve import ServeConfig
+from kvmesh.worker.distributed.topology import Topology
 from kvmesh.worker.kernels.interface import Batch
 from kvmesh.worker.kernels.reference import TorchKernels
+from kvmesh.worker.models import inspect_model, load_model
 
 # Where the extension could have been built, its absence is a failure and not a reason to skip.
 if (sys.platform, platform.machine()) != ("linux", "x86_64") or not shutil.which("c++"):
@@ -79,3 +82,13 @@ def batch_of(table, spans):
 def run_of(row, first, count):
     """The spans of a token and its drafts."""
     return [(row, first + i, 1) for i in range(count)]
+
+
+def load_on(kernels, folder, collectives, **options):
+    dtype = str(kernels.dtype).removeprefix("torch.")
+    config = ServeConfig(
+        model=str(folder), dtype=dtype, tensor_parallel_size=collectives.size, **options
+    )
+    spec = inspect_model(config)
+    topology = Topology(spec.family.num_hidden_layers, collectives)
+    return load_model(config, spec, kernels, topology, lambda _: None)[0]

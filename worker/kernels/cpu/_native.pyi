@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 
+def amx_refusal() -> int: ...
 def runnable_isas() -> list[str]:
     """The instruction sets that this build has and this CPU runs, the fastest first."""
 

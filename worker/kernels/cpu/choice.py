@@ -1,4 +1,7 @@
-"""Picks the instruction set. The wide one must first agree with AVX2 on a small decoder layer."""
+"""Picks the instruction set. A wide one must first agree with AVX2 on a small decoder layer."""
+
+import errno
+import os
 
 import torch
 from torch import Tensor
@@ -10,14 +13,22 @@ from kvmesh.worker.kernels.kv_types import KV_TYPES
 from kvmesh.worker.kernels.quantized import BITS, Quantized
 
 BASELINE = "avx2"
+HEIGHTS = (*range(1, 10), 16, 17, 37)  # in rows; AMX's tiles have 16, and go in pairs
 
 
 def best_kernels(dtype: torch.dtype, threads: int) -> CpuKernels:
-    best = _native.runnable_isas()[0]
-    if best == BASELINE or agrees_with_baseline(CpuKernels(dtype, 1, best)):
-        return CpuKernels(dtype, threads, best)
-    kernels = CpuKernels(dtype, threads, BASELINE)
-    kernels.description += f" (the {best.upper()} kernels failed their self-check)"
+    notes = []
+    if refusal := _native.amx_refusal():
+        small = refusal == errno.ENOSPC
+        reason = "a thread's signal stack is too small" if small else os.strerror(refusal)
+        notes.append(f"Linux refused AMX: {reason}")
+    for isa in _native.runnable_isas():
+        if isa == BASELINE or agrees_with_baseline(CpuKernels(dtype, 1, isa)):
+            break
+        notes.append(f"the {isa.upper()} kernels failed their self-check")
+    kernels = CpuKernels(dtype, threads, isa)
+    if notes:
+        kernels.description += f" ({'; '.join(notes)})"
     return kernels
 
 
@@ -46,7 +57,7 @@ def _probe(kernels: CpuKernels) -> list[Tensor]:
     x = random(tokens, hidden)
     projection = kernels.pack(random(4 * dim + 1, hidden) / hidden**0.5)
     gated = kernels.pack_gated(random(dim, hidden), random(dim, hidden))
-    results = [kernels.linear(x[:rows], projection) for rows in range(1, 10)]
+    results = [kernels.linear(x[:rows], projection) for rows in HEIGHTS]
     results.append(kernels.gated_linear(x, gated, "silu"))
 
     positions = ints(*range(tokens))
@@ -69,5 +80,5 @@ def _probe(kernels: CpuKernels) -> list[Tensor]:
     for code, bits in BITS.items():
         values = torch.randint(127, (64, hidden * bits // 8), generator=generator).byte()
         coded = kernels.pack(Quantized(code, hidden, 32, values, random(64, 2)))
-        results.append(torch.cat([kernels.linear(x[:rows], coded) for rows in range(1, 10)]))
+        results.append(torch.cat([kernels.linear(x[:rows], coded) for rows in HEIGHTS]))
     return results

@@ -229,6 +229,38 @@ def test_runs_beside_a_chunk_and_after_rejected_drafts(isa, kv_type, case):
     pair.step([*run_of(0, 300, 33), *run_of(1, 23, 2), (2, 289, 1)])
 
 
+@pytest.mark.parametrize("case", ["plain", "latent", "sinks"])
+def test_a_run_reads_its_keys_once(case):
+    pair = Pair("avx2", torch.float32, RUN_OPS[case], 16)
+    pair.step([(0, 0, 400)])
+    pair.step(run_of(0, 400, 32))
+    seen = 350 + 31 if case == "sinks" else 432
+    assert pair.kernels[0].attention_work().keys_read == seen
+
+
+@pytest.mark.parametrize("isa", ISAS)
+@pytest.mark.parametrize("kv_type", [None, *KV_TYPES])
+@pytest.mark.parametrize("case", RUN_OPS)
+def test_a_lone_sequences_token_gets_the_same_bits_in_any_run(isa, kv_type, case):
+    op = RUN_OPS[case]
+    latent = isinstance(op, LatentOp)
+    widths = [op.heads * 80, 80] if latent else [(op.heads + 2 * op.kv_heads) * op.head_dim]
+    inputs = [randn(560, width) for width in widths]
+    for dtype, block, threads in [(torch.bfloat16, 64, 2), (torch.float32, 16, 5)]:
+        pair = Pair(isa, dtype, op, block, rows=1, threads=threads, kv_type=KV_TYPES.get(kv_type))
+        attend = pair.kernels[0].latent_attention if latent else pair.kernels[0].attention
+
+        def step(spans, pair=pair, attend=attend):
+            batch = batch_of(pair.table, spans)
+            return attend(*(x[batch.positions] for x in inputs), op, pair.stores[0], batch)
+
+        step([(0, 0, 560)])
+        # Runs pass a first cut, the end of a chunk, and a window's start moving over a cut.
+        for first, count in [(0, 3), (110, 40), (293, 17), (465, 32), (510, 4)]:
+            alone = torch.cat([step([span]) for span in run_of(0, first, count)])
+            assert torch.equal(step(run_of(0, first, count)), alone)
+
+
 @pytest.mark.parametrize("isa", ISAS)
 @pytest.mark.parametrize("kv_type", KV_TYPES)
 def test_a_checkpoints_scales_saturate_large_values_and_keep_small_ones(isa, kv_type):

@@ -1,6 +1,7 @@
 """Which path is chosen, what is said about it, and how its threads behave."""
 
 import platform
+import subprocess
 import sys
 import time
 from concurrent.futures import ThreadPoolExecutor
@@ -22,9 +23,11 @@ def description():
 def test_the_widest_real_instruction_set_is_chosen():
     with open("/proc/cpuinfo") as cpuinfo:
         flags = cpuinfo.read()
-    names = {"avx512_bf16": "AVX512-BF16", "avx512_vnni": "AVX512-VNNI", "avx2": "AVX2"}
+    names = {"amx_bf16": "AMX-BF16"} if not choice._native.amx_refusal() else {}
+    names |= {"avx512_bf16": "AVX512-BF16", "avx512_vnni": "AVX512-VNNI", "avx2": "AVX2"}
     name = next(name for flag, name in names.items() if flag in flags)
-    assert description() == f"C++ kernels, {name}, 2 threads"
+    assert description().partition(" (")[0] == f"C++ kernels, {name}, 2 threads"
+    assert "self-check" not in description()
 
 
 @pytest.mark.parametrize("dtype", DTYPES, ids=str)
@@ -46,6 +49,49 @@ def test_a_path_that_fails_the_self_check_gives_way_to_avx2(monkeypatch):
         lambda self, *args: attention(self, *args) * (1 if "AVX2" in self.description else 1.1),
     )
     assert description().startswith(f"C++ kernels, AVX2, 2 threads (the {wide.upper()}")
+
+
+needs_amx = pytest.mark.skipif("amx-bf16" not in ISAS, reason="AMX cannot run here")
+
+
+@needs_amx
+def test_amx_that_fails_the_self_check_gives_way_to_avx512(monkeypatch):
+    linear = CpuKernels.linear
+    monkeypatch.setattr(
+        CpuKernels,
+        "linear",
+        lambda self, *args: linear(self, *args) * (1.1 if "AMX" in self.description else 1),
+    )
+    assert description() == (
+        "C++ kernels, AVX512-BF16, 2 threads (the AMX-BF16 kernels failed their self-check)"
+    )
+
+
+SMALL_SIGNAL_STACK = """
+import ctypes
+memory = ctypes.create_string_buffer(8192)
+stack = (ctypes.c_size_t * 3)(ctypes.addressof(memory), 0, len(memory))
+assert ctypes.CDLL(None).sigaltstack(stack, None) == 0
+
+import torch
+from kvmesh.worker.kernels import cpu
+print(cpu.load(torch.bfloat16, 1).description)
+"""
+
+
+@needs_amx
+def test_a_process_that_linux_refuses_amx_runs_avx512_and_says_why():
+    said = subprocess.check_output([sys.executable, "-c", SMALL_SIGNAL_STACK], text=True)
+    assert said.startswith("C++ kernels, AVX512-BF16, 1 thread (Linux refused AMX: a thread's")
+
+
+@needs_amx
+def test_torch_may_use_the_tile_registers_between_two_products():
+    kernels = CpuKernels(torch.bfloat16, 1, "amx-bf16")
+    x, weight, square = randn(5, 64), kernels.pack(randn(32, 64)), randn(100, 100).bfloat16()
+    ours, theirs = kernels.linear(x, weight), square @ square
+    assert torch.equal(kernels.linear(x, weight), ours)
+    assert torch.equal(square @ square, theirs)
 
 
 @pytest.mark.parametrize(

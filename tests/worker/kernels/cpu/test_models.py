@@ -2,15 +2,13 @@
 
 import pytest
 import torch
-from huggingface_hub import snapshot_download
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from kvmesh.cluster.config.serve import DEFAULT_MODEL, ServeConfig
+from kvmesh.cluster.model_files.checkpoint import fetch_metadata, fetch_weights
 from kvmesh.worker.distributed.collectives import SingleRank
-from kvmesh.worker.distributed.topology import Topology
-from kvmesh.worker.models import inspect_model, load_model
 from tests.support.checkpoints import FAMILIES, reference_logprobs, tiny_checkpoint
-from tests.support.cpu import ISAS, CpuKernels
+from tests.support.cpu import ISAS, CpuKernels, load_on
 from tests.support.models import VOCAB, Stepper, on_ranks, random_tokens
 
 SEQUENCES = [random_tokens(46, seed) for seed in range(3)]
@@ -18,14 +16,6 @@ SEQUENCES = [random_tokens(46, seed) for seed in range(3)]
 STEPS = [(30, 14, 0), (1, 1, 0), (1, 1, 0), (1, 1, 33), (1, 1, 1), (0, 1, 1), (0, 0, 1)]
 STEPS += [(1, 1, 1), (5, 1, 0), (1, 0, 0), (1, 1, 1)]
 REPLAYS = 5
-
-
-def load_on(kernels, folder, collectives):
-    dtype = str(kernels.dtype).removeprefix("torch.")
-    config = ServeConfig(model=str(folder), dtype=dtype, tensor_parallel_size=collectives.size)
-    spec = inspect_model(config)
-    topology = Topology(spec.family.num_hidden_layers, collectives)
-    return load_model(config, spec, kernels, topology, lambda _: None)[0]
 
 
 def run_steps(folder, base, isa, same_host=True, after=lambda hidden: hidden):
@@ -84,7 +74,9 @@ def test_ranks_on_different_hosts_are_not_replayed():
 
 @pytest.mark.slow
 def test_bfloat16_is_no_less_accurate_than_transformers_in_bfloat16():
-    folder = snapshot_download(DEFAULT_MODEL, allow_patterns=["*.json", "model.safetensors"])
+    config = ServeConfig(model=DEFAULT_MODEL)
+    folder = fetch_metadata(config)
+    fetch_weights(config, folder, lambda _: None)
     text = (
         "A lighthouse keeper trims the lamp at dusk, writes the weather in a log, and climbs the "
         "stairs again at midnight to wind the clockwork that turns the lens. Ships know it by its"

@@ -13,7 +13,7 @@ from tests.support.cpu import (
     strided,
 )
 
-# rows, outputs, inputs. The last two go over the depth in several blocks.
+# rows, outputs, inputs. The last three go over the depth in several blocks.
 SHAPES = [(rows, 53, 37) for rows in range(1, 18)] + [
     (0, 16, 16),
     (3, 0, 8),
@@ -23,6 +23,7 @@ SHAPES = [(rows, 53, 37) for rows in range(1, 18)] + [
     (200, 83, 48),
     (97, 40, 2901),
     (50, 800, 1400),
+    (300, 40, 4101),
 ]
 
 
@@ -55,9 +56,9 @@ def test_gated_linear(isa, dtype, activation):
 @every_path
 def test_a_row_gets_the_same_bits_in_any_batch(isa, dtype):
     tuned, _ = back_ends(isa, dtype)
-    x, weight = randn(100, 1500), tuned.pack(randn(70, 1500))
+    x, weight = randn(200, 3000), tuned.pack(randn(70, 3000))
     together = tuned.linear(x, weight)
-    for rows in (1, 2, 7, 16):
+    for rows in (1, 2, 7, 16, 21):
         assert torch.equal(tuned.linear(x[-rows:], weight), together[-rows:])
 
 

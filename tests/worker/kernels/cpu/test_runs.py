@@ -1,11 +1,16 @@
 """A run, which is a token and its drafts, gives what its tokens give one step at a time."""
 
+from dataclasses import replace
+
 import pytest
 import torch
 
+from kvmesh.worker.distributed.collectives import SingleRank
 from kvmesh.worker.kernels.interface import DeltaOp
 from kvmesh.worker.kernels.reference import TorchKernels
-from tests.support.cpu import ISAS, CpuKernels, assert_close, batch_of, ints, randn, run_of
+from tests.support.checkpoints import tiny_checkpoint
+from tests.support.cpu import ISAS, CpuKernels, assert_close, batch_of, ints, load_on, randn, run_of
+from tests.support.models import BLOCK, VOCAB, random_tokens
 
 STALE = 10**9
 
@@ -68,3 +73,44 @@ def test_a_chunk_moves_the_state_between_two_columns_and_reads_no_other(name):
 def test_a_ring_that_points_outside_the_store_is_refused(table):
     with pytest.raises(IndexError, match="outside its table or store"):
         Recurrence("avx2").step(table, [(0, 1, 1)])
+
+
+def decode_logits(folder, isa, steps, **options):
+    """A lone sequence's logits after a prompt. A step has so many right tokens, then wrong ones."""
+    kernels, tokens, done = CpuKernels(torch.bfloat16, 2, isa), random_tokens(176), 110
+    model = load_on(kernels, folder, SingleRank(), **options)
+    stores = [model.new_store(lane, 33, BLOCK) for lane in range(len(model.lanes))]
+    tables = (ints([range(1, 33), [0] * 32]),) * len(stores)
+    forward = kernels.accelerate(lambda batch: model.forward(batch, stores), tables, 32)
+
+    def step(spans, ids):
+        batch = replace(batch_of(tables[0], spans), token_ids=ints(ids), tables=tables)
+        return model.logits(forward(batch))
+
+    step([(0, 0, done)], tokens[:done])
+    logits = []
+    for right, wrong in steps:
+        ids = tokens[done : done + right] + [7] * wrong
+        logits.append(step(run_of(0, done, len(ids)), ids)[:right].clone())
+        done += right
+    assert forward.replays
+    return torch.cat(logits)
+
+
+@pytest.mark.parametrize("isa", ISAS)
+@pytest.mark.parametrize(
+    ("family", "quantization"),
+    [
+        *((family, None) for family in ("gemma3_text", "gpt_oss", "deepseek_v3", "qwen3_next")),
+        *(("llama", scheme) for scheme in (None, "int8", "int4", "fp8")),
+    ],
+)
+def test_drafts_change_no_bit_of_a_lone_sequences_logits(isa, family, quantization):
+    folder = tiny_checkpoint(family, vocab_size=VOCAB)
+    drafted = [(4, 0), (1, 3), (2, 0), (9, 7), (1, 0), (3, 1), (30, 2), (1, 8), (5, 4)]
+    with torch.inference_mode():
+        ours, plain = (
+            decode_logits(folder, isa, steps, quantization=quantization)
+            for steps in (drafted, [(1, 0)] * 56)
+        )
+    assert torch.equal(ours, plain)
