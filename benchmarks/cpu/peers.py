@@ -58,12 +58,15 @@ class Peer:
 
             def ask(request: list[Any], patience: float | None) -> Any:
                 assert process.stdin and process.stdout
-                print(json.dumps(request), file=process.stdin, flush=True)
+                if process.poll() is None:
+                    print(json.dumps(request), file=process.stdin, flush=True)
                 if not select.select([process.stdout], [], [], patience)[0]:
                     raise TimeoutError
                 if not (reply := process.stdout.readline()):
                     log.seek(0)
-                    raise PeerFailed(log.read()[-1000:])
+                    raise PeerFailed(
+                        f"{self.name} ended with {process.wait()}: {log.read()[-1000:]}"
+                    )
                 return json.loads(reply)
 
             try:
