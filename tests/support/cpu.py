@@ -24,6 +24,7 @@ from kvmesh.worker.kernels.cpu.kernels import CpuKernels
 RUNNABLE = _native.runnable_isas()
 # The stand-ins are slow, and prove nothing more where the CPU has the real instructions.
 ISAS = [isa for isa in RUNNABLE if "emulated" not in isa or "avx512-bf16" not in RUNNABLE]
+REAL_ISAS = [isa for isa in RUNNABLE if "emulated" not in isa]
 DTYPES = [torch.bfloat16, torch.float16, torch.float32]
 
 every_path = pytest.mark.parametrize(

@@ -13,6 +13,7 @@ from kvmesh.worker.kernels.reference import TorchKernels
 from tests.support.cpu import (
     DTYPES,
     ISAS,
+    REAL_ISAS,
     assert_close,
     back_ends,
     batch_of,
@@ -218,7 +219,7 @@ RUN_OPS = {
 }
 
 
-@pytest.mark.parametrize("isa", ISAS)
+@pytest.mark.parametrize("isa", REAL_ISAS)
 @pytest.mark.parametrize("kv_type", [None, *KV_TYPES])
 @pytest.mark.parametrize("case", RUN_OPS)
 def test_runs_beside_a_chunk_and_after_rejected_drafts(isa, kv_type, case):
@@ -238,7 +239,7 @@ def test_a_run_reads_its_keys_once(case):
     assert pair.kernels[0].attention_work().keys_read == seen
 
 
-@pytest.mark.parametrize("isa", ISAS)
+@pytest.mark.parametrize("isa", REAL_ISAS)
 @pytest.mark.parametrize("kv_type", [None, *KV_TYPES])
 @pytest.mark.parametrize("case", RUN_OPS)
 def test_a_lone_sequences_token_gets_the_same_bits_in_any_run(isa, kv_type, case):

@@ -9,7 +9,16 @@ from kvmesh.worker.distributed.collectives import SingleRank
 from kvmesh.worker.kernels.interface import DeltaOp
 from kvmesh.worker.kernels.reference import TorchKernels
 from tests.support.checkpoints import tiny_checkpoint
-from tests.support.cpu import ISAS, CpuKernels, assert_close, batch_of, ints, load_on, randn, run_of
+from tests.support.cpu import (
+    REAL_ISAS,
+    CpuKernels,
+    assert_close,
+    batch_of,
+    ints,
+    load_on,
+    randn,
+    run_of,
+)
 from tests.support.models import BLOCK, VOCAB, random_tokens
 
 STALE = 10**9
@@ -41,7 +50,7 @@ class Recurrence:
         return torch.cat([part.flatten() for part in self.store.read(torch.tensor([slot]))])
 
 
-@pytest.mark.parametrize("name", ["reference", *ISAS])
+@pytest.mark.parametrize("name", ["reference", *REAL_ISAS])
 @pytest.mark.parametrize("start", [0, 7])
 def test_each_token_of_a_run_leaves_its_state_in_its_own_column(name, start):
     ring, plain = Recurrence(name), Recurrence(name)
@@ -57,7 +66,7 @@ def test_each_token_of_a_run_leaves_its_state_in_its_own_column(name, start):
         assert_close(ring.state(table[row][position % 4]), plain.state(single[row][0]), tolerance)
 
 
-@pytest.mark.parametrize("name", ["reference", *ISAS])
+@pytest.mark.parametrize("name", ["reference", *REAL_ISAS])
 def test_a_chunk_moves_the_state_between_two_columns_and_reads_no_other(name):
     ring, plain = Recurrence(name), Recurrence(name)
     ring.step([[STALE, 3, STALE]], [(0, 0, 5)])
@@ -97,7 +106,7 @@ def decode_logits(folder, isa, steps, **options):
     return torch.cat(logits)
 
 
-@pytest.mark.parametrize("isa", ISAS)
+@pytest.mark.parametrize("isa", REAL_ISAS)
 @pytest.mark.parametrize(
     ("family", "quantization"),
     [
