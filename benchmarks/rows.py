@@ -88,7 +88,8 @@ def main() -> None:
     torch.set_num_threads(1)
     config = ServeConfig(model=options.model, dtype="bfloat16", quantization=options.quantization)
     weights = options.quantization or "bfloat16"
-    print(f"{options.model} in {weights}, on {options.threads} of {machine.describe()}")
+    cores = machine.describe().partition(";")[0]
+    print(f"{options.model} in {weights}, on {options.threads} of {cores}")
     length = max(options.contexts) + max(ROWS)
     sequences = {isa: Sequence(config, isa, options.threads, length) for isa in options.isas}
     times = defaultdict(list)
