@@ -8,7 +8,6 @@ import torch
 from safetensors.torch import load_file, save_file
 
 from tests.support.checkpoints import WRAPPED, checkpoint_of, reference_logprobs
-from tests.support.cpu import RUNNABLE, _native
 from tests.support.models import edited_copy, model_logprobs, random_tokens
 from tests.support.published import PUBLISHED
 from tests.support.quantized import WRITERS
@@ -100,10 +99,10 @@ def test_on_two_ranks(tmp_path, model, caplog, monkeypatch):
     folders = publish(PUBLISHED[model], tmp_path)
     assert errors(*folders, dtype="float32").max() < 1e-3
     error = errors(*folders, dtype="bfloat16").median()  # a few tokens change experts
-    if error >= 0.03 and "avx512-bf16" in RUNNABLE:
-        # Those kernels round activations as torch does, which Gemma 4's unscaled scores magnify.
+    if error >= 0.03 and torch.cpu._is_avx512_bf16_supported():
+        # There the kernels round activations as torch does, and Gemma 4's scores magnify that.
         assert error < errors(*folders, "torch", dtype="bfloat16").median()
-        monkeypatch.setattr(_native, "runnable_isas", lambda: ["avx2"])
+        monkeypatch.setattr("kvmesh.worker.kernels.cpu._native.runnable_isas", lambda: ["avx2"])
         error = errors(*folders, dtype="bfloat16").median()
     assert 1e-4 < error < 0.03
     assert "widened" not in caplog.text
