@@ -188,6 +188,7 @@ NB_MODULE(_native, module) {
     bind_kernel(runner, "attention", attention);
     bind_kernel(runner, "route", route);
     bind_kernel(runner, "experts", experts);
+    bind_kernel(runner, "count_choices", count_choices);
     bind_kernel(runner, "gated_delta", gated_delta);
     bind_exchange(module, runner);
 }

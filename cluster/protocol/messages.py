@@ -19,6 +19,8 @@ from kvmesh.cluster.protocol.request import Delta, GenerateRequest
 PROTOCOL_VERSION = 7
 HEARTBEAT_SECONDS = 1.0
 
+ExpertTokens = dict[int, list[int]]  # by layer, then by expert: the tokens routed to it so far
+
 
 class GroupState(StrEnum):
     STARTING = "starting"
@@ -259,6 +261,7 @@ class ModelTextReply(_Tagged):
 
 class Heartbeat(_Tagged):
     sent: float = 0.0  # on the group's monotonic clock
+    experts: ExpertTokens | None = None  # if they have changed since the last one
 
 
 ToGroup = Hello | Submit | Expect | Sealed | Cancel | WantSnapshot | Clear | Copies | ListDisk

@@ -73,20 +73,24 @@ void route(Context& context, Rows logits, const Route& op, int32_t* chosen, Rows
     });
 }
 
-void experts(Context& context, Rows x, const Matrix& gate_up, const Matrix& down, Index count,
-             const int32_t* chosen, Rows shares, Activation activation, Rows out) {
+void experts(Context& context, Rows x, const Matrix& gate_up, const Matrix& down, Index first_held,
+             Index count, Index total, const int32_t* chosen, Rows shares, Activation activation,
+             Rows out) {
     // Sort the choices by expert: choice i gets row places[i], and row r is token tokens[r]'s.
     const Index top = shares.cols, choices = x.rows * top;
-    std::vector<int32_t> starts(count + 1), places(choices), tokens(choices);
+    std::vector<int32_t> starts(count + 1), places(choices, -1), tokens(choices);
     for (Index i = 0; i < choices; ++i) {
-        if (chosen[i] < 0 || chosen[i] >= count) throw std::out_of_range("no such expert");
-        places[i] = starts[chosen[i] + 1]++;
+        if (chosen[i] < 0 || chosen[i] >= total) throw std::out_of_range("no such expert");
+        const Index expert = chosen[i] - first_held;
+        if (expert >= 0 && expert < count) places[i] = starts[expert + 1]++;
     }
     std::partial_sum(starts.begin(), starts.end(), starts.begin());
-    for (Index i = 0; i < choices; ++i) tokens[places[i] += starts[chosen[i]]] = i / top;
+    for (Index i = 0; i < choices; ++i) {
+        if (places[i] >= 0) tokens[places[i] += starts[chosen[i] - first_held]] = i / top;
+    }
 
-    const Rows inner = context.first.rows(choices, gate_up.out);
-    const Rows results = context.second.rows(choices, down.out);
+    const Rows inner = context.first.rows(starts[count], gate_up.out);
+    const Rows results = context.second.rows(starts[count], down.out);
     std::vector<Job> rising, falling;
     for (Index expert = 0; expert < count; ++expert) {
         const Index first = starts[expert], rows = starts[expert + 1] - first;
@@ -101,11 +105,19 @@ void experts(Context& context, Rows x, const Matrix& gate_up, const Matrix& down
         float* sums = out[token];
         std::fill_n(sums, out.cols, 0.0f);
         for (Index i = 0; i < top; ++i) {
+            if (places[token * top + i] < 0) continue;
             const float *result = results[places[token * top + i]], share = shares[token][i];
             for (Index column = 0; column < out.cols; ++column)
                 sums[column] += share * result[column];
         }
     });
+}
+
+void count_choices(Context&, const int32_t* chosen, Index choices, int64_t* counts, Index total) {
+    for (Index i = 0; i < choices; ++i) {
+        if (chosen[i] < 0 || chosen[i] >= total) throw std::out_of_range("no such expert");
+        ++counts[chosen[i]];
+    }
 }
 
 }  // namespace kvmesh

@@ -16,7 +16,11 @@ struct Route {
 // `chosen` is contiguous, and has the shape of `shares`.
 void route(Context&, Rows logits, const Route&, int32_t* chosen, Rows shares);
 
-void experts(Context&, Rows x, const Matrix& gate_up, const Matrix& down, Index count,
-             const int32_t* chosen, Rows shares, Activation, Rows out);
+// The stacks hold `count` of the `total` experts, from `first_held` on. The others add nothing.
+void experts(Context&, Rows x, const Matrix& gate_up, const Matrix& down, Index first_held,
+             Index count, Index total, const int32_t* chosen, Rows shares, Activation, Rows out);
+
+// Adds to the count of each of the `choices`.
+void count_choices(Context&, const int32_t* chosen, Index choices, int64_t* counts, Index total);
 
 }  // namespace kvmesh

@@ -122,7 +122,10 @@ class Outline:
         weights = _held_bytes(self._load(config, kernels, firsts, head, target, stage))
         for layers in kinds:
             if len(layers) > 1:
-                one, two = (_held_bytes(self._load(config, kernels, layers[:n])) for n in (1, 2))
+                one, two = (
+                    _held_bytes(self._load(config, kernels, layers[:n], None, target))
+                    for n in (1, 2)
+                )
                 weights += (two - one) * (len(layers) - 1)
         return weights
 

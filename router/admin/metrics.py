@@ -4,6 +4,7 @@ A group's series come from its load reports, which every gateway has. A gateway'
 to the other gateways as `MetricFamily` values. Each sample is labelled with its group or gateway.
 """
 
+import json
 from collections.abc import Iterable, Iterator
 
 from msgspec import Struct
@@ -50,6 +51,7 @@ _HELP = {
     "sequences_incoming": "Waiting sequences whose prompts are still on a prefill group.",
     "handover_tokens_total": "Prompt tokens pulled from the prefill groups that computed them.",
     "early_handover_tokens_total": "Those of them asked for before the prompt's first token.",
+    "expert_tokens_total": "Tokens routed to an expert of a layer.",
     "requests_in_flight": "Prompts that a gateway has admitted and groups have yet to finish.",
     "requests_awaiting_group": "Requests held by a gateway because no group can take them.",
     "directory_up": "1 while a gateway can list the groups through Ray.",
@@ -156,3 +158,15 @@ class _Merged:
 
 def exposition(families: Iterable[MetricFamily]) -> bytes:
     return generate_latest(_Merged(families))
+
+
+def expert_exposition(fleet: Fleet) -> bytes:
+    """Written directly: a group may have 15,000 series, and the gateway's loop waits for them."""
+    name, lines = "kvmesh_expert_tokens_total", list[str]()
+    for group, member in fleet.registry.members.items():
+        label = json.dumps(group, ensure_ascii=False)
+        for layer, counts in sorted(member.link.experts.items()) if member.link else ():
+            rest = f'group={label},layer="{layer}"'
+            lines += (f'{name}{{expert="{n}",{rest}}} {count}\n' for n, count in enumerate(counts))
+    head = f"# HELP {name} {_HELP['expert_tokens_total']}\n# TYPE {name} counter\n"
+    return "".join([head, *lines]).encode() if lines else b""

@@ -14,7 +14,13 @@ from msgspec import Struct, msgpack
 from kvmesh.cluster.protocol.messages import Counters
 from kvmesh.router.admin.gateway_clears import ClearNews, GatewayClears
 from kvmesh.router.admin.hints import hints
-from kvmesh.router.admin.metrics import MetricFamily, exposition, gateway_families, group_families
+from kvmesh.router.admin.metrics import (
+    MetricFamily,
+    expert_exposition,
+    exposition,
+    gateway_families,
+    group_families,
+)
 from kvmesh.router.admin.views import ClusterView, cluster_view
 from kvmesh.router.fleet import Fleet
 from kvmesh.router.fleet.discovery import DIRECTORY_TIMEOUT
@@ -110,7 +116,7 @@ class Monitor:
         families = gateway_families(self._fleet)
         families += (family for report in self._others for family in report.families)
         families += group_families(cluster_view(self._fleet).groups)
-        return exposition(families)
+        return exposition(families) + expert_exposition(self._fleet)
 
     def overview(self) -> Overview:
         routings, events = list(self._fleet.journal.routings), list(self._fleet.journal.events)

@@ -15,6 +15,7 @@ from kvmesh.cluster.protocol.messages import (
     DiskChanges,
     DiskCursor,
     DiskListed,
+    ExpertTokens,
     Heartbeat,
     Hello,
     ListDisk,
@@ -42,6 +43,7 @@ class Link(asyncio.Protocol):
     ) -> None:
         self.silence = 0.0  # seconds for which this gateway has listened and heard nothing
         self.lag = 0.0  # how much longer the last heartbeat took to arrive than the quickest
+        self.experts: ExpertTokens = {}
         self.closed = asyncio.Event()
         self._secret = secret
         self._deadline = deadline
@@ -112,6 +114,7 @@ class Link(asyncio.Protocol):
             # The clocks differ by an unknown constant, which the quickest transit stands for.
             self._transit.append(self._clock.monotonic() - message.sent)
             self.lag = self._transit[-1] - min(self._transit)
+            self.experts = message.experts or self.experts
         elif isinstance(message, Cleared | DiskListed):
             answer = self._calls.get(message.call_id)
             if answer is not None and not answer.done():

@@ -44,7 +44,8 @@ def load(folder, collectives=None, kernels="torch", **options):
     config = ServeConfig(model=str(folder), tensor_parallel_size=collectives.size, **options)
     spec = inspect_model(config)
     back_end = select_kernels(CPU, spec.dtype, 1, kernels)
-    topology = Topology(spec.family.num_hidden_layers, collectives)
+    expert = collectives if config.enable_expert_parallel else SingleRank()
+    topology = Topology(spec.family.num_hidden_layers, collectives, expert=expert)
     speculation = inspect_speculation(config, spec, "cpu")
     return load_drafted(config, spec, speculation, back_end, topology, lambda _: None)
 

@@ -18,6 +18,7 @@ from kvmesh.cluster.model_files.model_text import ModelText
 from kvmesh.cluster.protocol.messages import (
     HEARTBEAT_SECONDS,
     PROTOCOL_VERSION,
+    ExpertTokens,
     Heartbeat,
     Hello,
     ModelTextReply,
@@ -99,12 +100,18 @@ class _Reception(asyncio.Protocol):
     """The reading side of one stream."""
 
     def __init__(
-        self, secret: str, text: ModelText, deliver: Deliver, streams: set[asyncio.Transport]
+        self,
+        secret: str,
+        text: ModelText,
+        deliver: Deliver,
+        experts: Callable[[], ExpertTokens],
+        streams: set[asyncio.Transport],
     ) -> None:
         self._secret, self._text, self._deliver, self._streams = secret, text, deliver, streams
         self._reader: FrameReader[ToGroup] = FrameReader(ToGroup, limit=_HELLO_BYTES)
         self._loop = asyncio.get_running_loop()
         self._trusted = False
+        self._experts, self._told = experts, ExpertTokens()
 
     def connection_made(self, transport: asyncio.BaseTransport) -> None:
         self._transport = cast(asyncio.Transport, transport)
@@ -148,20 +155,31 @@ class _Reception(asyncio.Protocol):
             self._timer = self._loop.call_later(HEARTBEAT_SECONDS, self._beat)
 
     def _beat(self) -> None:
-        self._connection.send(Heartbeat(time.monotonic()))
+        told, self._told = self._told, self._experts()
+        news = self._told if self._told is not told else None
+        self._connection.send(Heartbeat(time.monotonic(), news or None))
         self._timer = self._loop.call_later(HEARTBEAT_SECONDS, self._beat)
 
 
 class StreamServer:
     """Calls `deliver` with each message of a gateway that knows the secret, and None at its end."""
 
-    def __init__(self, host: str, secret: str, text: ModelText, deliver: Deliver) -> None:
+    def __init__(
+        self,
+        host: str,
+        secret: str,
+        text: ModelText,
+        deliver: Deliver,
+        experts: Callable[[], ExpertTokens] = dict,
+    ) -> None:
         listener = socket.create_server((host, 0))
         self.port: int = listener.getsockname()[1]
         self._loop = asyncio.SelectorEventLoop()  # not the uvloop that Ray may have installed
         self._closing = asyncio.Event()
         self._streams: set[asyncio.Transport] = set()
-        serving = self._serve(listener, lambda: _Reception(secret, text, deliver, self._streams))
+        serving = self._serve(
+            listener, lambda: _Reception(secret, text, deliver, experts, self._streams)
+        )
         self._thread = threading.Thread(
             target=self._loop.run_until_complete, args=(serving,), name="kvmesh-stream", daemon=True
         )

@@ -225,6 +225,14 @@ class RouteOp:
     group_top: int = 1
 
 
+@dataclass(frozen=True)
+class Among:
+    """Where a stack of only some experts lies among those of its layer."""
+
+    first: int
+    total: int
+
+
 Forward = Callable[[Batch], Tensor]
 
 
@@ -337,12 +345,22 @@ class Kernels(Protocol):
         """[E, inner, hidden] twice and `alike`, [E, hidden, inner], [E, 2 * inner], [E, hidden]."""
 
     def experts(
-        self, x: Tensor, weight: Packed, chosen: Tensor, shares: Tensor, activation: Activation
+        self,
+        x: Tensor,
+        weight: Packed,
+        chosen: Tensor,
+        shares: Tensor,
+        activation: Activation,
+        among: Among | None = None,
     ) -> Tensor:
         """Each token's weighted sum over its experts.
 
         [T, hidden], int32 [T, k] and float32 [T, k] -> [T, hidden].
+        With `among`, an expert that is not in the stack adds nothing, and is not multiplied by.
         """
+
+    def count_choices(self, chosen: Tensor, counts: Tensor, batch: Batch) -> None:
+        """Add int32 [T, k] to int64 [E]. A back end that pads batches leaves its padding out."""
 
     def recurrent_store(
         self,

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 
 import torch.nn.functional as F
 from torch import Tensor
@@ -54,6 +55,9 @@ class Decoder:
         title = "loading the draft model" if target else "loading weights"
         scopes = [(first_layer + index, f"layers.{index}") for index in topology.layers]
         norm = family.final_norm() if topology.predicts else None
+        self.expert_counts: dict[int, Tensor] = {}
+        if target is None and topology.tensor.rank == 0:
+            shard = replace(shard, expert_counts=self.expert_counts)
         self._stack = Stack(shard, layers, with_bar(scopes, title, progress), norm, first_lane)
         self.lanes: tuple[Lane, ...] = self._stack.lanes
 

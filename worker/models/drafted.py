@@ -16,7 +16,7 @@ class Drafted:
         self._target, self.drafter = target, drafter
         self.first_lane = len(target.lanes)  # of the drafter
         self.lanes = (*target.lanes, *drafter.lanes)
-        self.hidden_size = target.hidden_size
+        self.hidden_size, self.expert_counts = target.hidden_size, target.expert_counts
         self.vocab_size, self.vocab_range = target.vocab_size, target.vocab_range
 
     def new_store(

@@ -16,6 +16,8 @@ class Model(Protocol):
     hidden_size: int
     vocab_size: int
     vocab_range: range  # this rank's columns of the logits: `topology.share(vocab_size)`
+    # By layer, int64 [experts]: the tokens routed to each. Only a stage's first rank has any.
+    expert_counts: dict[int, Tensor]
 
     def new_store(
         self, lane: int, slots: int, block_size: int, storage: Storage = PLAIN

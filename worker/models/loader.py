@@ -33,10 +33,11 @@ from kvmesh.worker.models.families import FAMILIES, WRAPPERS, family_of
 from kvmesh.worker.models.family import Family
 from kvmesh.worker.models.interface import Model
 from kvmesh.worker.models.kv_scales import calibrated_for
+from kvmesh.worker.models.layers import Experts
 from kvmesh.worker.models.layers.head import Head
 from kvmesh.worker.models.quantization import MODELOPT_FILE, quantization_config, weight_format
 from kvmesh.worker.models.revision import revision
-from kvmesh.worker.models.stages import check_layout
+from kvmesh.worker.models.stages import bodies_of, check_layout
 from kvmesh.worker.models.weight_files import READERS, WeightFiles
 from kvmesh.worker.models.weight_slicer import WeightSlicer
 from kvmesh.worker.models.weight_sources import CheckpointWeights, DummyWeights
@@ -206,12 +207,15 @@ def build_model(
         stored, family.num_hidden_layers, family.renames, spec.weight_format, *names
     )
     model = build(weights)
-    weights.check_all_read(partial(_is_held, family, topology))
+    experts = next((body for body in bodies_of(family) if isinstance(body, Experts)), None)
+    weights.check_all_read(partial(_is_held, family, topology, experts))
     return model
 
 
-def _is_held(family: Family, topology: Topology, name: str) -> bool:
-    """Whether this stage is the one that should have read a tensor."""
+def _is_held(family: Family, topology: Topology, experts: Experts | None, name: str) -> bool:
+    """Whether this rank should have read a tensor. All layers have equally many `experts`."""
+    if experts and experts.leaves_to_others(topology, name):
+        return False
     scope, _, rest = name.partition(".")
     if scope == "layers" and (layer := int(rest.partition(".")[0])) < family.num_hidden_layers:
         return layer in topology.layers

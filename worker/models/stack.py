@@ -40,7 +40,7 @@ class Stack:
 
         norms, bodies, cached = [], [], []
         for index, name in scopes:
-            scope = shard.within(name)
+            scope = replace(shard.within(name), global_layer=index)
             if (lane := lanes.get(index)) is not None:
                 scope = replace(scope, lane=first_lane + lane, layer=self._held[lane])
                 self._held[lane] += 1

@@ -12,7 +12,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from kvmesh.worker.kernels.interface import Activation, Kernels
+from kvmesh.worker.kernels.interface import Activation, Among, Kernels
 from kvmesh.worker.kernels.quantized import Matrix, alike, joined, stacked, widened
 from kvmesh.worker.quant.uniform import joinable, uniform
 
@@ -86,13 +86,20 @@ class Weight:
         return lambda x: kernels.gated_linear(x, packed, activation)
 
     def experts(
-        self, kernels: Kernels, up: "Weight", down: "Weight", activation: Activation
+        self,
+        kernels: Kernels,
+        up: "Weight",
+        down: "Weight",
+        activation: Activation,
+        among: Among | None,
     ) -> Mixture:
         """Three stacks, of which this is the gates'."""
         biases = _joined_bias([self, up]), down.bias
         gates, ups = joinable(self.matrix, up.matrix)
         packed = kernels.pack_experts(gates, ups, down.matrix, *biases)
-        return lambda x, chosen, shares: kernels.experts(x, packed, chosen, shares, activation)
+        return lambda x, chosen, shares: kernels.experts(
+            x, packed, chosen, shares, activation, among
+        )
 
 
 def fused(kernels: Kernels, parts: Sequence[Weight]) -> Linear:

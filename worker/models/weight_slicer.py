@@ -39,6 +39,8 @@ class WeightSlicer:
     # Where the layer being loaded keeps its cache: the lane, and its place among the lane's layers.
     lane: int = -1
     layer: int = -1
+    global_layer: int = -1
+    expert_counts: dict[int, Tensor] | None = None  # to be filled, if this rank counts
     _commons: dict[Hashable, Any] = field(default_factory=dict)
 
     def within(self, name: str) -> Self:
@@ -49,6 +51,14 @@ class WeightSlicer:
         if key not in self._commons:
             self._commons[key] = make()
         return self._commons[key]  # type: ignore[no-any-return]
+
+    def expert_counter(self, experts: int) -> Tensor | None:
+        """Where the layer being loaded is to count each expert's tokens, if anywhere."""
+        if self.expert_counts is None:
+            return None
+        counts = torch.zeros(experts, dtype=torch.int64, device=self.kernels.device)
+        self.expert_counts[self.global_layer] = counts
+        return counts
 
     def has(self, name: str) -> bool:
         return self.weights.has(self.prefix + name)

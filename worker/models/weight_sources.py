@@ -114,7 +114,7 @@ class CheckpointWeights(_Unquantized):
     def check_all_read(self, is_held: Callable[[str], bool] | None = None) -> None:
         """A tensor left over is a part of the model that would silently not run.
 
-        `is_held` leaves out those of other stages.
+        `is_held` leaves out those of other stages and expert ranks.
         """
         unread = filter(is_held, self._checkpoint.unread)
         if left := [name for name in unread if not _OPTIONAL.search(name)]:

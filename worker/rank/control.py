@@ -17,7 +17,7 @@ from typing import Any, TypeVar
 
 from msgspec import Struct
 
-from kvmesh.cluster.protocol.messages import HEARTBEAT_SECONDS
+from kvmesh.cluster.protocol.messages import HEARTBEAT_SECONDS, ExpertTokens
 from kvmesh.cluster.protocol.wire import FrameReader, WireError, frame
 from kvmesh.worker.cache.work import Report
 from kvmesh.worker.scheduler.plan import StepPlan
@@ -42,6 +42,7 @@ class _Join(Struct):
 class _News(Struct, array_like=True):
     progress: int  # as `Kernels.progress`
     report: Report | None = None
+    experts: ExpertTokens | None = None
 
 
 def _messages(sock: socket.socket, reader: FrameReader[T], awake: float = 0.0) -> Iterator[T]:
@@ -99,6 +100,7 @@ class FollowerLinks:
     def listen(
         self,
         hear: Callable[[int, Report], None],
+        hear_experts: Callable[[ExpertTokens], None],
         fail: Callable[[BaseException], None],
         deadline: float,
     ) -> None:
@@ -109,6 +111,8 @@ class FollowerLinks:
                     self._progress[rank] = news.progress
                     if news.report is not None:
                         hear(rank, news.report)
+                    if news.experts is not None:
+                        hear_experts(news.experts)
                 fail(RankLost(f"rank {rank} has died"))
             except TimeoutError:
                 fail(RankLost(f"rank {rank} has been silent for {deadline:g} s"))
@@ -192,10 +196,10 @@ class LeaderLink:
         threading.Thread(target=read, name="kvmesh-plans", daemon=True).start()
         return iter(plans.get, None)
 
-    def report(self, report: Report | None) -> None:
+    def report(self, report: Report | None, experts: ExpertTokens | None = None) -> None:
         with self._lock:
             try:
-                self._socket.sendall(frame(_News(self._progress(), report)))
+                self._socket.sendall(frame(_News(self._progress(), report, experts)))
             except OSError:
                 self._closed.set()  # `plans` ends too, and that is where it is dealt with
 

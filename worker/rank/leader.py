@@ -21,6 +21,7 @@ from kvmesh.worker.executor.stages import Deferred
 from kvmesh.worker.inbox import Inbox
 from kvmesh.worker.rank.assembly import Assembly
 from kvmesh.worker.rank.control import FollowerLinks
+from kvmesh.worker.rank.expert_load import ExpertLoad
 from kvmesh.worker.scheduler.scheduler import Scheduler
 from kvmesh.worker.speculative.pace import Pace
 from kvmesh.worker.speculative.speculator import Speculator, proposers_for
@@ -75,7 +76,10 @@ class Leader:
         )
         self.handover = Handover(placement.group_id, cache, inbox, borrowing, lending, self._recall)
         self.secret = secrets.token_hex(32)
-        self.stream = StreamServer(placement.host, self.secret, parts.files.text, self._deliver)
+        self.experts = ExpertLoad()
+        self.stream = StreamServer(
+            placement.host, self.secret, parts.files.text, self._deliver, self.experts.latest
+        )
 
     def close(self) -> None:
         for part in (self.stream, self._lookups, self._feed):

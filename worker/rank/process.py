@@ -19,6 +19,7 @@ from kvmesh.cluster.model_files.served_model import ServedModel
 from kvmesh.cluster.model_files.watched import ModelFiles
 from kvmesh.cluster.protocol.messages import (
     HEARTBEAT_SECONDS,
+    ExpertTokens,
     GroupInfo,
     GroupState,
     Load,
@@ -35,6 +36,7 @@ from kvmesh.worker.inbox import Inbox
 from kvmesh.worker.rank.assembly import Assembly, assemble
 from kvmesh.worker.rank.control import FollowerLinks, LeaderLink
 from kvmesh.worker.rank.execution import open_earlier_stage, open_executor, open_mover
+from kvmesh.worker.rank.expert_load import ExpertMeter
 from kvmesh.worker.rank.follower import follow, follow_early
 from kvmesh.worker.rank.leader import Leader
 from kvmesh.worker.rank.lifetime import Lifetime
@@ -159,7 +161,8 @@ class Rank:
         life.links.callback(leader.close)
         life.links.callback(inbox.close)
         timeout = max(self._config.health_timeout, 2 * HEARTBEAT_SECONDS)
-        followers.listen(hear, life.fail, timeout)
+        followers.listen(hear, leader.experts.hear, life.fail, timeout)
+        self._meter_experts(parts, leader.experts.hear)
         life.links.callback(Watchdog(progress, timeout, life.fail).close)
         self._run(leader.engine.run)
         ranks, addresses = zip(self._join(parts), *others, strict=True)
@@ -210,6 +213,7 @@ class Rank:
         leader = LeaderLink(host, int(port), secret, rank, _MEETING_SECONDS, parts.kernels.progress)
         self._life.links.callback(leader.close)
         mover = self._open_mover(parts, folder, leader.report)
+        self._meter_experts(parts, partial(leader.report, None))
         plans = leader.plans_read_ahead() if parts.layout.cuts else leader.plans()
         if parts.topology.predicts:
             self._run(partial(follow, plans, self._open_executor(parts, mover)))
@@ -224,6 +228,10 @@ class Rank:
         self._mover = open_mover(parts, folder, self._peers, self._open_transport, report)
         self._life.resources.callback(self._mover.close)
         return self._mover
+
+    def _meter_experts(self, parts: Assembly, tell: Callable[[ExpertTokens], None]) -> None:
+        if counts := parts.model.expert_counts:
+            self._life.resources.callback(ExpertMeter(counts, tell).close)
 
     def _open_executor(self, parts: Assembly, mover: Mover) -> Executor:
         return open_executor(parts, mover, self._placement.scratch, self._life.resources)

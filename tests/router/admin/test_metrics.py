@@ -4,11 +4,13 @@ import json
 import re
 import shutil
 import subprocess
+from collections import Counter
 from pathlib import Path
 from types import SimpleNamespace
 
 import httpx
 import pytest
+from prometheus_client.parser import text_string_to_metric_families
 
 from kvmesh.cluster.config.serve import ServeConfig
 from tests.support.checkpoints import tiny_checkpoint
@@ -113,3 +115,23 @@ def test_promtool_accepts_the_metrics_and_the_boards_queries(served, tmp_path):
             ["promtool", "check", *words], input=text, capture_output=True, text=True
         )
         assert run.returncode == 0, run.stdout + run.stderr
+
+
+def test_each_experts_tokens_are_counted_in_every_stage():
+    model = str(tiny_checkpoint("qwen3_moe"))
+    config = ServeConfig(
+        model=model, served_model_name="tiny", kv_cache_tokens=1024, pipeline_parallel_size=2
+    )
+    with running_group(config) as group, running_gateway(config, StaticDirectory([group])) as url:
+        tokens = complete(url, PROMPTS[0], max_tokens=1).json()["usage"]["prompt_tokens"]
+
+        def by_layer():
+            totals = Counter()
+            for family in text_string_to_metric_families(httpx.get(f"{url}/metrics").text):
+                for sample in family.samples if family.name == "kvmesh_expert_tokens" else ():
+                    assert family.type == "counter" and int(sample.labels["expert"]) in range(8)
+                    totals[sample.labels["group"], sample.labels["layer"]] += sample.value
+            return totals
+
+        # Each token has 3 experts.
+        eventually(lambda: by_layer()["g", "0"] == 3 * tokens and by_layer()["g", "1"])

@@ -47,6 +47,13 @@ def test_a_head_equals_transformers(family):
     assert 0.3 < agreement < 0.9  # which the tests of speculation rely on
 
 
+def test_a_head_has_whole_experts_too():
+    folder = with_draft_head("deepseek_v3", vocab_size=VOCAB)
+    found = head_logits(folder, 3, kernels="auto", enable_expert_parallel=True)
+    expected = list(head_reference(folder, tuple(TOKENS)))
+    torch.testing.assert_close(found, expected, atol=2e-4, rtol=0)
+
+
 def changed(folder, parent, change, fields=None):
     copy = edited_copy(folder, parent, fields)
     tensors = {name: each.clone() for name, each in load_file(copy / "model.safetensors").items()}

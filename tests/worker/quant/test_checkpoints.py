@@ -29,6 +29,11 @@ def assert_matches(quantized, plain):
     for ranks, kernels in [(1, "auto"), (2, "auto"), (3, "torch")]:
         (actual,) = model_logprobs(quantized, [TOKENS], ranks, (17, 1), kernels=kernels)
         assert (actual - expected).abs().max() < 1e-3
+    if "experts" in (quantized / "config.json").read_text():
+        (actual,) = model_logprobs(
+            quantized, [TOKENS], 3, (17, 1), kernels="auto", enable_expert_parallel=True
+        )
+        assert (actual - expected).abs().max() < 1e-3
 
 
 @pytest.mark.parametrize(

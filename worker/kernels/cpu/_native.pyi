@@ -83,6 +83,7 @@ class Runner:
     attention: Callable[..., None]
     concat: Callable[..., None]
     copy: Callable[..., None]
+    count_choices: Callable[..., None]
     embed: Callable[..., None]
     experts: Callable[..., None]
     gate: Callable[..., None]

@@ -16,6 +16,7 @@ from kvmesh.worker.kernels.cpu.weights import Matrices, PackedExperts, Packer
 from kvmesh.worker.kernels.interface import (
     PLAIN,
     Activation,
+    Among,
     AttentionOp,
     Batch,
     DeltaOp,
@@ -244,19 +245,28 @@ class CpuKernels(TorchKernels):
         chosen: Tensor,
         shares: Tensor,
         activation: Activation,
+        among: Among | None = None,
     ) -> Tensor:
+        among = among or Among(0, weight.down.depth)
         out, target = self._result(*x.shape)
         self._runner.experts(
             rows_of(x, cols=weight.gate_up.inputs),
             weight.gate_up.native,
             weight.down.native,
+            among.first,
             weight.down.depth,
+            among.total,
             address_of(chosen, shares.numel(), torch.int32),
             rows_of(shares, len(x)),
             _native.Activation[activation],
             target,
         )
         return out
+
+    def count_choices(self, chosen: Tensor, counts: Tensor, batch: Batch) -> None:
+        choices, total = chosen.numel(), len(counts)
+        source = address_of(chosen, choices, torch.int32)
+        self._runner.count_choices(source, choices, address_of(counts, total, torch.int64), total)
 
     def gated_delta(
         self, qkv: Tensor, a: Tensor, b: Tensor, op: DeltaOp, store: RecurrentStore, batch: Batch

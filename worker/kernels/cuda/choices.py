@@ -12,6 +12,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from kvmesh.worker.kernels.interface import Among
+
 _SORT_STEP = 1024
 
 
@@ -19,37 +21,50 @@ class Choices(NamedTuple):
     chosen: Tensor  # int32 [T, k]
     order: Tensor  # int32 [T * k]
     bounds: Tensor  # int32 [E, 2]: each expert's run of `order`
+    among: Among  # places of `order` that belong to experts outside the stack are not written
+
+    def in_stack(self) -> Tensor:
+        """`chosen` as places in the stack. An expert outside it becomes the nearest inside."""
+        if self.among.total == len(self.bounds):
+            return self.chosen
+        return (self.chosen - self.among.first).clamp_(0, len(self.bounds) - 1)
 
     def most_tiles(self, rows: int) -> int:
         return min(len(self.order), len(self.order) // rows + len(self.bounds))
 
 
-@triton.jit(do_not_specialize=["chosen", "count"])
+@triton.jit(do_not_specialize=["chosen", "count", "first"])
 def _sort_kernel(
-    chosen: tl.tensor, order: tl.tensor, bounds: tl.tensor, count: tl.tensor, STEP: tl.constexpr
+    chosen: tl.tensor,
+    order: tl.tensor,
+    bounds: tl.tensor,
+    count: tl.tensor,
+    first: tl.tensor,
+    STEP: tl.constexpr,
 ) -> None:
     """Write one expert's run of `order`, and its start and end. No atomics, so no run differs."""
-    expert = tl.program_id(0)
+    expert = first + tl.program_id(0)
+    bounds += 2 * tl.program_id(0)
     earlier = tl.zeros([STEP], tl.int32)
     for start in range(0, count, STEP):
         choices = start + tl.arange(0, STEP)
         earlier += (tl.load(chosen + choices, choices < count, expert) < expert).to(tl.int32)
     place = tl.sum(earlier, 0)
-    tl.store(bounds + 2 * expert, place)
+    tl.store(bounds, place)
     for start in range(0, count, STEP):
         choices = start + tl.arange(0, STEP)
         mine = tl.load(chosen + choices, choices < count, -1) == expert
         tl.store(order + place + tl.cumsum(mine.to(tl.int32), 0) - 1, choices, mine)
         place += tl.sum(mine.to(tl.int32), 0)
-    tl.store(bounds + 2 * expert + 1, place)
+    tl.store(bounds + 1, place)
 
 
-def sort(chosen: Tensor, experts: int) -> Choices:
-    chosen = chosen.contiguous()
+def sort(chosen: Tensor, experts: int, among: Among | None = None) -> Choices:
+    chosen, among = chosen.contiguous(), among or Among(0, experts)
     order = torch.empty(chosen.numel(), dtype=torch.int32, device=chosen.device)
     bounds = order.new_empty((experts, 2))
-    _sort_kernel[(experts,)](chosen, order, bounds, len(order), STEP=_SORT_STEP)
-    return Choices(chosen, order, bounds)
+    _sort_kernel[(experts,)](chosen, order, bounds, len(order), among.first, STEP=_SORT_STEP)
+    return Choices(chosen, order, bounds, among)
 
 
 @triton.jit

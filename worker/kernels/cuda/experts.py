@@ -11,8 +11,10 @@ from kvmesh.worker.kernels.cuda.choices import Choices, find_tile, sort
 from kvmesh.worker.kernels.cuda.coded import Coded
 from kvmesh.worker.kernels.cuda.rowwise import gated
 from kvmesh.worker.kernels.cuda.tiling import Card, ceil_div, expert_tiles
-from kvmesh.worker.kernels.interface import Activation
+from kvmesh.worker.kernels.interface import Activation, Among
 from kvmesh.worker.kernels.reference.products import Affine
+
+_SUM_COLUMNS = 1024
 
 
 class Stacks(NamedTuple):
@@ -89,7 +91,7 @@ def _plain_product(
 ) -> Tensor:
     count, (experts, outputs, _) = len(choices.order), stack.weight.shape
     width = outputs // 2 if gating else outputs
-    tiles = expert_tiles(card, count, experts, x.element_size())
+    tiles = expert_tiles(card, count, choices.among.total, x.element_size())
     out = x.new_empty((count, width))
     _product_kernel[(choices.most_tiles(tiles.rows) * ceil_div(width, tiles.columns),)](
         x,
@@ -114,10 +116,39 @@ def _plain_product(
     return out
 
 
+@triton.jit(do_not_specialize=["chosen", "first", "stop"])
+def _sum_kernel(
+    results: tl.tensor,
+    chosen: tl.tensor,
+    out: tl.tensor,
+    first: tl.tensor,
+    stop: tl.tensor,
+    WIDTH: tl.constexpr,
+    TOP_K: tl.constexpr,
+    COLUMNS: tl.constexpr,
+) -> None:
+    """Over a token's experts from `first` to `stop`. The others' rows were never written."""
+    token = tl.program_id(0).to(tl.int64)
+    columns = tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS)
+    total = tl.zeros([COLUMNS], tl.float32)
+    for place in tl.static_range(TOP_K):
+        choice = token * TOP_K + place
+        expert = tl.load(chosen + choice)
+        held = columns < tl.where((expert >= first) & (expert < stop), WIDTH, 0)
+        total += tl.load(results + choice * WIDTH + columns, held, 0.0).to(tl.float32)
+    tl.store(out + token * WIDTH + columns, total.to(out.dtype.element_ty), columns < WIDTH)
+
+
 def run_experts(
-    x: Tensor, stacks: Stacks, chosen: Tensor, shares: Tensor, activation: Activation, card: Card
+    x: Tensor,
+    stacks: Stacks,
+    chosen: Tensor,
+    shares: Tensor,
+    activation: Activation,
+    card: Card,
+    among: Among | None,
 ) -> Tensor:
-    choices = sort(chosen, stacks.experts)
+    choices = sort(chosen, stacks.experts, among)
 
     def product(
         rows: Tensor, stack: Affine | Coded, gating: Activation | None, scaled: Tensor | None
@@ -127,4 +158,11 @@ def run_experts(
         return _plain_product(rows, stack, card, gating, choices, scaled)
 
     inner = product(x, stacks.gate_up, activation, None)
-    return product(inner, stacks.down, None, shares.contiguous()).unflatten(0, chosen.shape).sum(1)
+    results = product(inner, stacks.down, None, shares.contiguous())
+    if among is None:
+        return results.unflatten(0, chosen.shape).sum(1)
+    out, held = x.new_empty(x.shape), (among.first, among.first + stacks.experts)
+    _sum_kernel[(len(x), ceil_div(x.shape[1], _SUM_COLUMNS))](
+        results, choices.chosen, out, *held, x.shape[1], chosen.shape[1], _SUM_COLUMNS
+    )
+    return out

@@ -27,6 +27,7 @@ from kvmesh.worker.kernels.cuda.rotary import Rotation, rotate_and_store
 from kvmesh.worker.kernels.cuda.tiling import Card
 from kvmesh.worker.kernels.interface import (
     Activation,
+    Among,
     AttentionOp,
     Batch,
     DeltaOp,
@@ -127,9 +128,18 @@ class CudaKernels(TorchKernels):
         return experts.Stacks(gate.shape[0], gate_up, self.pack(down, down_bias))
 
     def experts(
-        self, x: Tensor, weight: Packed, chosen: Tensor, shares: Tensor, activation: Activation
+        self,
+        x: Tensor,
+        weight: Packed,
+        chosen: Tensor,
+        shares: Tensor,
+        activation: Activation,
+        among: Among | None = None,
     ) -> Tensor:
-        return experts.run_experts(x, weight, chosen, shares, activation, self.card)
+        return experts.run_experts(x, weight, chosen, shares, activation, self.card, among)
+
+    def count_choices(self, chosen: Tensor, counts: Tensor, batch: Batch) -> None:
+        router.count_choices(chosen, counts, batch)
 
     def gated_delta(
         self, qkv: Tensor, a: Tensor, b: Tensor, op: DeltaOp, store: RecurrentStore, batch: Batch

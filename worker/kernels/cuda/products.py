@@ -192,11 +192,11 @@ def multiply(
     out = x.new_empty((count, form.outputs // halves))
     if not out.numel():
         return out
-    tokens = ceil_div(count, experts)
+    tokens = ceil_div(count, choices.among.total if choices else experts)
     coding = _narrow_coding(weight, card, x.dtype) if tokens >= _LEAST_NARROW else None
     tiles = coded_tiles(card, tokens, form.bits, x.element_size(), coding is not None)
     if weight.columns is not None:
-        x = inputs.gathered(x, weight.columns, choices.chosen if choices else None)
+        x = inputs.gathered(x, weight.columns, choices.in_stack() if choices else None)
     x, x_scales = inputs.rounded(x, weight, coding) if coding else (x, None)
 
     down = choices.most_tiles(tiles.rows) if choices else ceil_div(count, tiles.rows)

@@ -1,12 +1,14 @@
-"""Chooses each token's experts in one launch, where torch would take ten or more."""
+"""Chooses each token's experts in one launch, where torch would take ten, and counts them."""
 
 import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
-from kvmesh.worker.kernels.cuda.tiling import power_of_two
-from kvmesh.worker.kernels.interface import RouteOp
+from kvmesh.worker.kernels.cuda.tiling import ceil_div, power_of_two
+from kvmesh.worker.kernels.interface import Batch, RouteOp
+
+_COUNT_STEP = 256
 
 
 @triton.jit
@@ -100,3 +102,30 @@ def route(logits: Tensor, op: RouteOp) -> tuple[Tensor, Tensor]:
         num_warps=1,
     )
     return chosen, shares
+
+
+@triton.jit(do_not_specialize=["chosen", "rows", "count", "padded", "padding_row"])
+def _count_kernel(
+    chosen: tl.tensor,
+    counts: tl.tensor,
+    rows: tl.tensor,
+    count: tl.tensor,
+    padded: tl.tensor,  # how many of the choices may be padding: all or none
+    padding_row: tl.tensor,
+    TOP_K: tl.constexpr,
+    STEP: tl.constexpr,
+) -> None:
+    choices = tl.program_id(0) * STEP + tl.arange(0, STEP)
+    owners = tl.load(rows + choices // TOP_K, choices < padded, -1)
+    real = (choices < count) & (owners != padding_row)
+    experts = tl.load(chosen + choices, real, 0)
+    tl.atomic_add(counts + experts, tl.full([STEP], 1, tl.int64), real, sem="relaxed")
+
+
+def count_choices(chosen: Tensor, counts: Tensor, batch: Batch) -> None:
+    """Only a replayable batch is padded. Of another, `chosen` may be just its `outputs`'."""
+    count = chosen.numel()
+    sizes = count, count if batch.replayable else 0, len(batch.tables[0]) - 1
+    _count_kernel[(ceil_div(count, _COUNT_STEP),)](
+        chosen, counts, batch.token_rows, *sizes, chosen.shape[1], _COUNT_STEP
+    )

@@ -5,7 +5,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from kvmesh.worker.kernels.interface import Activation, RouteOp
+from kvmesh.worker.kernels.interface import Activation, Among, RouteOp
 from kvmesh.worker.kernels.reference.pointwise import gated
 from kvmesh.worker.kernels.reference.products import Affine, linear
 
@@ -33,18 +33,21 @@ def route(logits: Tensor, op: RouteOp) -> tuple[Tensor, Tensor]:
 
 
 def mix(
-    x: Tensor, weight: StackedExperts, chosen: Tensor, shares: Tensor, activation: Activation
+    x: Tensor,
+    weight: StackedExperts,
+    chosen: Tensor,
+    shares: Tensor,
+    activation: Activation,
+    among: Among | None,
 ) -> Tensor:
     picks, order = chosen.flatten().sort(stable=True)
+    if among is not None:
+        picks = picks - among.first
+        held = (picks >= 0) & (picks < weight.down.weight.shape[0])
+        picks, order = picks[held], order[held]
     used, counts = picks.unique_consecutive(return_counts=True)
-    inputs = x[order // chosen.shape[1]].split(counts.tolist())
-    outputs = torch.cat(
-        [
-            linear(
-                gated(linear(rows, weight.gate_up.at(expert)), activation), weight.down.at(expert)
-            )
-            for expert, rows in zip(used.tolist(), inputs, strict=True)
-        ]
-    )
-    by_token = outputs[order.argsort()].unflatten(0, chosen.shape)  # [T, k, hidden]
-    return (by_token * shares[..., None]).sum(1).to(x.dtype)
+    outputs = x.new_zeros((chosen.numel(), x.shape[1]))
+    for expert, choices in zip(used.tolist(), order.split(counts.tolist()), strict=True):
+        inner = gated(linear(x[choices // chosen.shape[1]], weight.gate_up.at(expert)), activation)
+        outputs[choices] = linear(inner, weight.down.at(expert))
+    return (outputs.unflatten(0, chosen.shape) * shares[..., None]).sum(1).to(x.dtype)

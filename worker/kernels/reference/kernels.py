@@ -11,6 +11,7 @@ from kvmesh.worker.kernels.arena import Cells, PartShape, cell_size
 from kvmesh.worker.kernels.interface import (
     PLAIN,
     Activation,
+    Among,
     AttentionOp,
     Batch,
     DeltaOp,
@@ -159,9 +160,18 @@ class TorchKernels:
         return experts.StackedExperts(gate_up, self.pack(down, down_bias))
 
     def experts(
-        self, x: Tensor, weight: Packed, chosen: Tensor, shares: Tensor, activation: Activation
+        self,
+        x: Tensor,
+        weight: Packed,
+        chosen: Tensor,
+        shares: Tensor,
+        activation: Activation,
+        among: Among | None = None,
     ) -> Tensor:
-        return experts.mix(x, weight, chosen, shares, activation)
+        return experts.mix(x, weight, chosen, shares, activation, among)
+
+    def count_choices(self, chosen: Tensor, counts: Tensor, batch: Batch) -> None:
+        counts.index_add_(0, chosen.flatten(), counts.new_ones(chosen.numel()))
 
     def recurrent_store(
         self,

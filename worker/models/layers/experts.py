@@ -1,22 +1,26 @@
-"""Routed experts. Ranks split their inner dimension.
+"""Routed experts. Each rank holds a slice of every expert, or with expert parallelism some whole.
 
-So every rank holds a slice of every expert: the work is even whatever the routing, and tokens never
-travel between ranks.
+Either way every rank has every token and routes it alike, so only the sum travels. Slices keep the
+work even whatever the routing; whole experts make for wider products.
 """
 
+import re
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor
 
-from kvmesh.worker.kernels.interface import Activation, Batch, RouteOp, SlotStore
+from kvmesh.cluster.cache.layout import split
+from kvmesh.worker.distributed.topology import Topology
+from kvmesh.worker.kernels.interface import Activation, Among, Batch, RouteOp, SlotStore
 from kvmesh.worker.models.layers.block import Norm, Run
 from kvmesh.worker.models.layers.feedforward import MLP
 from kvmesh.worker.models.weight import Mixture, Weight
-from kvmesh.worker.models.weight_slicer import ALL, WeightSlicer
+from kvmesh.worker.models.weight_slicer import ALL, WeightSlicer, span
 
 _BEST = RouteOp(1, normalize=True)  # the expert with the largest logit, and a share of 1
+_NUMBERED = re.compile(r"\bexperts\.(\d+)\.")
 
 
 @dataclass(frozen=True)
@@ -57,6 +61,18 @@ class Experts:
     def max_ranks(self) -> int:
         return min(self.inner, self.shared.inner) if self.shared else self.inner
 
+    def held(self, topology: Topology) -> range:
+        """Those that a rank has any of. A drafter with fewer experts than ranks slices them."""
+        ranks = topology.expert
+        whole = self.count >= ranks.size
+        return split(self.count, ranks.rank, ranks.size) if whole else range(self.count)
+
+    def leaves_to_others(self, topology: Topology, name: str) -> bool:
+        """Whether it is a tensor of an expert that only other ranks read."""
+        if (found := _NUMBERED.search(name)) is None:
+            return False
+        return int(found[1]) < self.count and int(found[1]) not in self.held(topology)
+
     def load(self, shard: WeightSlicer) -> Run:
         kernels, op, scales_input = shard.kernels, self.routing, self.scales_input
         if self.routing_bias:
@@ -66,6 +82,7 @@ class Experts:
         else:
             router = shard.fuse(shard.rows(self.router, self.count, bias=self.bias))
         experts = self._load_experts(shard)
+        counts = shard.expert_counter(self.count)
         norms = [norm.load(shard, shard.hidden) for norm in self.norms or ()]
         shared = self.shared.load(shard.within(self.shared.name)) if self.shared else None
         shared_gate = shard.fuse(shard.rows(self.shared_gate, 1)) if self.shared_gate else None
@@ -74,6 +91,8 @@ class Experts:
             seen, x = (norm(x, None) for norm in norms) if norms else (x, x)
             logits = router(seen)
             chosen, shares = kernels.route(logits, op)
+            if counts is not None:
+                kernels.count_choices(chosen, counts, batch)
             if scales_input:
                 routed = experts(kernels.scale(x, shares), *kernels.route(logits, _BEST))
             else:
@@ -89,22 +108,28 @@ class Experts:
 
     def _load_experts(self, shard: WeightSlicer) -> Mixture:
         """Checkpoints hold either two tensors for all experts, or three for each."""
-        stacks = shard.within("experts")
-        gate, up, down = (self._together if stacks.has("gate_up_proj") else self._apart)(stacks)
+        stacks, held = shard.within("experts"), self.held(shard.topology)
+        among = Among(held.start, self.count) if len(held) < self.count else None
+        together = stacks.has("gate_up_proj")
+        down_name = "down_proj" if together else "0.down_proj.weight"
+        own = slice(0, self.inner) if among else stacks.share(self.inner, down_name)
+        gate, up, down = (self._together if together else self._apart)(stacks, held, own)
         if self.gains:
             name = shard.prefix + self.gains
-            down = down.scaled(shard.weights.read(name, (self.count,), (), torch.float32))
-        if shard.topology.tensor.rank:  # ranks sum their results, so only one adds the bias
+            gains = shard.weights.read(name, (self.count,), (span(held),), torch.float32)
+            down = down.scaled(gains)
+        if shard.topology.tensor.rank and not among:  # slices are summed, so only one has the bias
             down = replace(down, bias=None)
-        return gate.experts(shard.kernels, up, down, self.activation)
+        return gate.experts(shard.kernels, up, down, self.activation, among)
 
-    def _together(self, shard: WeightSlicer) -> tuple[Weight, Weight, Weight]:
-        inner, hidden, own = self.inner, shard.hidden, shard.share(self.inner, "down_proj")
+    def _together(self, shard: WeightSlicer, held: range, own: slice) -> tuple[Weight, ...]:
+        """`own` is this rank's part of the inner dimension."""
+        inner, hidden, stack = self.inner, shard.hidden, span(held)
 
         def read(name: str, outputs: int, inputs: int, rows: slice, columns: slice = ALL) -> Weight:
             shape = self.count, outputs, inputs
-            weight = shard.matrix(name, shape, ALL, rows, columns, transposed=self.transposed)
-            return self._biased(weight, shard, f"{name}_bias", shape[:2], ALL, rows)
+            weight = shard.matrix(name, shape, stack, rows, columns, transposed=self.transposed)
+            return self._biased(weight, shard, f"{name}_bias", shape[:2], stack, rows)
 
         if self.interleaved:
             both = read("gate_up_proj", 2 * inner, hidden, slice(2 * own.start, 2 * own.stop))
@@ -116,16 +141,15 @@ class Experts:
             )
         return gate, up, read("down_proj", hidden, inner, ALL, own)
 
-    def _apart(self, shard: WeightSlicer) -> tuple[Weight, Weight, Weight]:
+    def _apart(self, shard: WeightSlicer, held: range, own: slice) -> tuple[Weight, ...]:
         inner, hidden = self.inner, shard.hidden
-        own = shard.share(inner, "0.down_proj.weight")
 
         def read(name: str, shape: tuple[int, int], rows: slice, columns: slice) -> Weight:
             weight = shard.matrix(f"{name}.weight", shape, rows, columns)
             return self._biased(weight, shard, f"{name}.bias", shape[:1], rows)
 
         def stacked(name: str, shape: tuple[int, int], *part: slice) -> Weight:
-            return Weight.stack([read(f"{n}.{name}", shape, *part) for n in range(self.count)])
+            return Weight.stack([read(f"{n}.{name}", shape, *part) for n in held])
 
         gate, up = (stacked(name, (inner, hidden), own, ALL) for name in ("gate_proj", "up_proj"))
         return gate, up, stacked("down_proj", (hidden, inner), ALL, own)

@@ -27,6 +27,7 @@ from kvmesh.worker.kernels.arena import ALIGN, Cells
 from kvmesh.worker.kernels.cuda.kernels import CudaKernels
 from kvmesh.worker.kernels.cuda.tiling import Card
 from kvmesh.worker.kernels.interface import (
+    Among,
     AttentionOp,
     Batch,
     DeltaOp,
@@ -145,6 +146,9 @@ def experts(kernels, batch, count, hidden, inner, op, matrix=empty, activation="
     logits = empty(tokens, count, dtype=torch.float32 if op is DEEPSEEK_ROUTE else dtype)
     routes = kernels.route(logits, op)
     kernels.experts(empty(tokens, hidden, dtype=dtype), weight, *routes, activation)
+    some = Among(count, 2 * count)
+    kernels.experts(empty(tokens, hidden, dtype=dtype), weight, *routes, activation, some)
+    kernels.count_choices(routes[0], empty(count, dtype=torch.int64), batch)
 
 
 def delta(kernels, batch):

@@ -3,7 +3,7 @@ import dataclasses
 import pytest
 import torch
 
-from kvmesh.worker.kernels.interface import RouteOp
+from kvmesh.worker.kernels.interface import Among, Batch, RouteOp
 from tests.support.gpu import DEVICE, assert_close
 
 ROUTES = [
@@ -62,3 +62,29 @@ def test_experts(kernels, reference, tokens, experts, top_k, hidden, inner, acti
     shares, chosen = merit.topk(top_k)
     routes = chosen.int(), shares, activation
     assert_close(*(k.experts(x, k.pack_experts(*stacks), *routes) for k in (kernels, reference)))
+
+
+def test_runs_of_whole_experts_add_up_to_all(kernels, reference):
+    gate, up, down = torch.randn(3, 5, 24, 24) / 5
+    x = torch.randn(6, 24, device=DEVICE).to(kernels.dtype)
+    merit = torch.rand(6, 5, device=DEVICE)
+    merit[:, 4] = 0  # so that the last run has no token
+    shares, chosen = merit.topk(2)
+
+    def run(k, first, stop, among=None):
+        weight = k.pack_experts(gate[first:stop], up[first:stop], down[first:stop])
+        return k.experts(x, weight, chosen.int(), shares, "silu", among)
+
+    parts = [run(kernels, *bounds, Among(bounds[0], 5)) for bounds in [(0, 2), (2, 4), (4, 5)]]
+    assert not parts[2].any()
+    assert_close(sum(parts), run(reference, 0, 5))
+
+
+def test_choices_are_counted_without_the_padding(kernels):
+    chosen = torch.rand(100, 7, device=DEVICE).topk(3).indices.int()
+    columns = torch.zeros((4, 100), dtype=torch.int32, device=DEVICE)
+    columns[3, 90:] = 1  # the tables' last row
+    batch = Batch.of_decodes(columns, columns[0], (columns[:2],))
+    counts = torch.ones(7, dtype=torch.int64, device=DEVICE)
+    kernels.count_choices(chosen, counts, batch)
+    assert counts.equal(1 + chosen[:90].flatten().bincount(minlength=7))

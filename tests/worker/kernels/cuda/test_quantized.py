@@ -6,6 +6,7 @@ import pytest
 import torch
 
 from kvmesh.worker.kernels.cuda import choices, inputs, lookup, products
+from kvmesh.worker.kernels.interface import Among
 from kvmesh.worker.kernels.quantized import BITS, Quantized, paired, stacked
 from kvmesh.worker.kernels.reference import TorchKernels
 from tests.support.gpu import DEVICE, assert_close
@@ -202,7 +203,13 @@ def test_experts_with_their_own_columns_and_biases(kernels, form, down_form, tok
     def call(k, x):
         return k.experts(x, k.pack_experts(*stacks), chosen.int(), shares, "swiglu_oai")
 
+    def among_others(k, x):
+        beyond = (3 * chosen - 1).int() % 7  # 6, 2, 5 or 1, of which the stack has 2 to 5
+        return k.experts(x, k.pack_experts(*stacks), beyond, shares, "swiglu_oai", Among(2, 7))
+
     assert_like_float32(kernels, call, strided(tokens, hidden, kernels.dtype))
+    if "act-order" in form or tokens == 1:
+        assert_like_float32(kernels, among_others, strided(tokens, hidden, kernels.dtype))
 
 
 @pytest.mark.parametrize("dtype", [torch.float16], ids=str)
