@@ -141,13 +141,13 @@ def test_a_tokenizer_from_another_folder_spells_the_reply(tmp_path):
 
 @pytest.mark.parametrize("file", ["model.safetensors", "tokenizer.json"])
 def test_a_file_that_changes_during_the_load_fails_it(tmp_path, monkeypatch, file):
-    folder, real = model(tmp_path, "a"), assembly.load_model
+    folder, real = model(tmp_path, "a"), assembly.load_drafted
 
-    def load_model(*args):
+    def load_drafted(*args):
         overwrite_weights(folder) if file == "model.safetensors" else write_tokenizer(folder, "b")
         return real(*args)
 
-    monkeypatch.setattr(assembly, "load_model", load_model)
+    monkeypatch.setattr(assembly, "load_drafted", load_model)
     with (
         pytest.raises(StartupError, match=f"{file} changed while"),
         running_group(config_of(folder)),
