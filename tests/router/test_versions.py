@@ -147,7 +147,7 @@ def test_a_file_that_changes_during_the_load_fails_it(tmp_path, monkeypatch, fil
         overwrite_weights(folder) if file == "model.safetensors" else write_tokenizer(folder, "b")
         return real(*args)
 
-    monkeypatch.setattr(assembly, "load_drafted", load_model)
+    monkeypatch.setattr(assembly, "load_drafted", load_drafted)
     with (
         pytest.raises(StartupError, match=f"{file} changed while"),
         running_group(config_of(folder)),

@@ -53,7 +53,7 @@ def start(*words, **options):
 
 def test_status_shows_the_whole_name_and_a_row_for_each_group(url):
     lines = kvmesh("status", "--url", url).stdout.splitlines()
-    assert lines[:2] == [NAME, "1 of 2 groups ready, held at 2"]
+    assert lines[:2] == [NAME, "1 of 2 groups ready, held at 2, ngram speculation"]
     assert lines[-2].split()[:5] == ["first", "ready", "1", "0", "0"]
     assert lines[-1].split()[:3] == ["second", "starting", "-"]
 
