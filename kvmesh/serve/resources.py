@@ -109,10 +109,11 @@ def bundles_of(config: GroupSettings, rank: Resources) -> list[dict[str, float]]
 def _check_stages(config: GroupSettings, rank: Resources, nodes: tuple[Resources, ...]) -> None:
     count, stages = ranks_in_bundle(config), config.pipeline_parallel_size
     if count > 1 and nodes and sum(node.holds(rank) // count for node in nodes) < stages:
-        fitting = [n for n in range(1, count) if sum(e.holds(rank) // n for e in nodes) >= stages]
+        fitting = (n for n in range(1, count) if sum(e.holds(rank) // n for e in nodes) >= stages)
+        most = max(fitting, default=1)
         raise StartupError(
             f"a stage's {count} ranks must be on one node, and the cluster's nodes have no room "
-            f"for {stages} such stages: --tensor-parallel-size can be from 1 to {max(fitting, default=1)}"
+            f"for {stages} such stages: --tensor-parallel-size can be from 1 to {most}"
         )
 
 

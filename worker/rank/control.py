@@ -185,8 +185,9 @@ class LeaderLink:
         plans: SimpleQueue[StepPlan | None] = SimpleQueue()
 
         def read() -> None:
+            reader: FrameReader[StepPlan] = FrameReader(StepPlan)
             try:
-                for plan in _messages(self._socket, FrameReader(StepPlan)):
+                for plan in _messages(self._socket, reader):
                     plans.put(plan)
             except (OSError, WireError) as error:
                 log.debug("the link to rank 0 has ended: %s", error)
