@@ -2,9 +2,11 @@
 
 Every group has one core. Both servers run throughout and take turns. In a turn, steady streams
 decode while long prompts arrive, at the same moments for both. The rate is a share of what the
-prefill group can do beside those streams, so both set-ups sustain it. A plain group stalls once for
-each chunk, so at a much lower rate, or with fewer streams, its stalls are under 1% of the gaps and
-show only in the longest.
+prefill group can do beside those streams, so both set-ups sustain it.
+
+A plain group's streams stall once for each chunk. With the default step of 512 tokens those stalls
+are only about 1% of the gaps, so that the 99th percentile may or may not be one. Both set-ups
+therefore run steps of 256 tokens, whose stalls are twice as many and half as long.
 
     python -m benchmarks.prefill_groups
 """
@@ -136,14 +138,14 @@ async def measure(urls: dict[str, str], options: argparse.Namespace) -> dict[str
 
 
 def report(findings: dict[str, Findings]) -> bool:
-    print(f"{'':22}{'gap p50':>9}{'p99':>9}{'most':>9}{'first p50':>11}{'last':>8}  handed over")
+    print(f"{'':22}{'gap p50':>9}{'p99':>9}{'p99.9':>9}{'first p50':>11}{'last':>8}  handed over")
     gap, first = {}, {}
     for name, found in findings.items():
-        usual, gap[name], most = 1000 * percentile(found.gaps, [50, 99, 100])
+        usual, gap[name], rare = 1000 * percentile(found.gaps, [50, 99, 99.9])
         first[name] = percentile([reply.first_token for reply in found.long], 50)
         handed = sum(reply.handed_over for reply in found.long)
         print(
-            f"{name:22}{usual:6.0f} ms{gap[name]:6.0f} ms{most:6.0f} ms{first[name]:9.2f} s"
+            f"{name:22}{usual:6.0f} ms{gap[name]:6.0f} ms{rare:6.0f} ms{first[name]:9.2f} s"
             f"{max(found.backlogs):6.2f} s  {handed} of {len(found.long)}"
         )
     shorter, later = gap[PLAIN] / gap[SPLIT], first[SPLIT] / first[PLAIN]
@@ -160,11 +162,13 @@ def main() -> None:
     parser.add_argument("--model", default=DEFAULT_MODEL)
     parser.add_argument("--streams", type=int, default=16)
     parser.add_argument("--prompt-tokens", type=int, default=1024)
+    parser.add_argument("--step-tokens", type=int, default=256, help="max_num_batched_tokens")
     parser.add_argument("--load", type=float, default=0.7, help="the share of one group's prefill")
     parser.add_argument("--seconds", type=float, default=30, help="of each turn")
     parser.add_argument("--turns", type=int, default=2, help="of each set-up")
     options = parser.parse_args()
     common = {"cpus_per_rank": 1, "kv_cache_tokens": 32768, "speculative_config": NO_DRAFTS}
+    common["max_num_batched_tokens"] = options.step_tokens
     with ExitStack() as servers:
         urls = {
             name: servers.enter_context(
