@@ -262,7 +262,9 @@ def test_a_burst_in_small_pools_ends_and_leaks_nothing():
             assert_same(reply, cluster.plain(prompt))
 
 
-@pytest.mark.parametrize("kind", ["gemma3_text", "qwen3_next", "draft model", "stages"])
+@pytest.mark.parametrize(
+    "kind", ["gemma3_text", "qwen3_next", "deepseek_v3", "draft model", "stages"]
+)
 def test_every_kind_of_lane_is_handed_over_and_no_block_that_was_left_behind(kind, monkeypatch):
     settings, prefill = {"family": kind}, {}
     if kind == "draft model":
@@ -287,7 +289,7 @@ def test_every_kind_of_lane_is_handed_over_and_no_block_that_was_left_behind(kin
         assert len(lent) == len(set(lent))
         lanes = cluster.decoder.info.layout.lanes
         forgetful = any(rule.kind == "state" or rule.first_needed(LENGTH) > B for rule in lanes)
-        assert forgetful == ("family" in settings)
+        assert forgetful == (kind in ("gemma3_text", "qwen3_next"))
         for lane, start in lent:
             rule = lanes[lane]
             needed = rule.first_needed(LENGTH) if rule.kind == "paged" else LENGTH - 1

@@ -8,6 +8,11 @@ from kvmesh.worker.speculative.row_cost import RowCost
 
 _FIXED_ROWS = {"cpu": 8, "cuda": 32}
 _MARGIN = 1.15  # a row must promise this much more than it costs, since both are estimates
+# In a batch, those without drafts pay for the others', and the first extra rows cost the most. So a
+# step must promise this much more speed, or it has none.
+_LEAST_GAIN = 0.25
+_RESTING_STEPS = 3  # for which a batch is not asked again, when its guesses were worth nothing
+_FEW = 4  # sequences, whose guesses cost too little to rest
 _SUREST = 0.98  # of any guess
 # Steps that all have drafts say little of what drafts cost. After this many, one may go without.
 _STEPS_UNMEASURED = 4
@@ -31,9 +36,12 @@ class Pace:
         self._last: _Timed | None = None
         self._sizes: set[int] = set()
         self._unmeasured = 0
+        self._resting = 0
 
     def may_pay(self, batch: int) -> bool:
-        """False where the batch is so full that not even a sure token would."""
+        """False where not even a sure token would, as in a full batch, or guessing should rest."""
+        if self._resting:
+            return False
         least = min(cost.share(batch) for cost in self._costs.values())
         return self._unmeasured < _STEPS_UNMEASURED and least * batch * _MARGIN < _SUREST
 
@@ -56,10 +64,16 @@ class Pace:
                 break
             lengths[place] += 1
             tokens, time = tokens + worth * share, time + share
-        return lengths
+        if not any(cost.measured(batch) for cost in self._costs.values()):
+            time = (1 + time) / 2  # or rows that are cheaper than they seem would never be tried
+        if tokens / time > batch * (1 + _LEAST_GAIN * (1 - 1 / batch)):
+            return lengths
+        self._resting = (1 + _RESTING_STEPS) * (batch > _FEW)
+        return [0] * len(offers)
 
     def stepped(self, plan: StepPlan, seconds: float) -> None:
         batch, last = len(plan.inputs), self._last
+        self._resting = max(0, self._resting - 1)
         drafting = [step for step in plan.inputs if step.metadata.drafts]
         drafts = sum(step.metadata.drafts for step in drafting)
         kinds = frozenset(step.input_ids[-1] == DRAFTED for step in drafting)

@@ -23,11 +23,9 @@ _METHODS: dict[Method, tuple[type[Proposer], ...]] = {
     "mtp": (FromModel,),
 }
 
-# With several steps in flight, a sequence gets drafts only by waiting for its last token. These are
-# the tokens that it must expect to gain by that. If the whole batch waits, the device idles while
-# the host plans. If it waits alone, it misses every other step.
-_GAIN_TOGETHER = 0.2
-_GAIN_ALONE = 1.0
+# With several steps in flight, a sequence gets drafts only by waiting for its last token, and the
+# device then idles while the host plans. A batch waits to gain this many tokens a sequence.
+_WORTH_WAITING = 0.25
 
 
 def proposers_for(method: Method) -> list[Proposer]:
@@ -57,10 +55,8 @@ class Speculator(Drafting):
         batch = len(decoding)
         if not (any(seq.in_flight for seq in decoding) and self._pace.may_pay(batch)):
             return ()
-        gains = {seq: self._expected_gain(seq, batch) for seq in decoding}
-        if sum(gains.values()) > _GAIN_TOGETHER * batch:
-            return gains
-        return {seq for seq, gain in gains.items() if seq.in_flight and gain > _GAIN_ALONE}
+        gain = sum(self._expected_gain(seq, batch) for seq in decoding)
+        return set(decoding) if gain > _WORTH_WAITING * batch else ()
 
     def propose(
         self, ready: Sequence[BatchSeq], batch: int, rows: int
@@ -102,7 +98,7 @@ class Speculator(Drafting):
         """By its committed tokens. What its grammar forces cannot be known before it has waited."""
         own = self._seqs.get(seq)
         gain = own.gain if own and seq.verifying else self._best(seq, batch)[0]
-        return max(gain, 2 * _GAIN_TOGETHER) if seq.request.sampling.grammar else gain
+        return max(gain, 2 * _WORTH_WAITING) if seq.request.sampling.grammar else gain
 
     def _best(self, seq: BatchSeq, batch: int) -> tuple[float, Offer, list[int]]:
         """The guess that would gain the most tokens: that gain, its chances and its tokens."""

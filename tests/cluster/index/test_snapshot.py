@@ -119,7 +119,8 @@ def test_stages_and_expert_ranks_need_version_2(encoding):
     announce(index, "stages", chain(layout, range(6)))
     data = encode_snapshot(index.capture(), encoding)
     assert getattr(msgspec, encoding).decode(data)["version"] == 2
-    assert BlockIndex.from_snapshot(data).capture() == index.capture()
+    for stored in (data, (FIXTURES / f"version-2.{encoding}").read_bytes()):
+        assert BlockIndex.from_snapshot(stored).capture() == index.capture()
 
 
 def test_stages_that_the_ranks_cannot_make_are_refused():

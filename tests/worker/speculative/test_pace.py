@@ -85,7 +85,13 @@ def test_with_steps_in_flight_a_sequence_waits_for_its_token_only_to_gain_by_it(
 
     right, wrong = (serve([chance], 0.01, depth=2)[0] for chance in (100, 0))
     assert right.counters.steps < 40 and sum(waits(wrong, 0)) < 30
-    # Among many, a short draft is no reason to hold up the others.
-    mixed, _ = serve([100, *[0] * 20], 1e-4, tokens=30, depth=2, seqs=21)
-    assert drafts_by_sequence(mixed)[0] > 15
-    assert all(waits(mixed, 0)) and not any(waits(mixed, 1)[1:])  # once it has proved wrong
+    # Among many, one sequence's drafts are no reason to hold up the others.
+    mixed, _ = serve([100, *[0] * 80], 1e-4, tokens=30, depth=2, seqs=81)
+    assert not any(waits(mixed, 1)[1:])
+
+
+def test_a_few_likely_tokens_do_not_slow_a_whole_batch():
+    def drafted(chances):
+        return drafts_by_sequence(serve(chances, 0.03, tokens=120, seqs=16)[0])[0]
+
+    assert drafted([70, *[0] * 15]) < 10 < drafted([70] * 4) / 5
