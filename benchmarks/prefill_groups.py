@@ -4,10 +4,6 @@ Every group has one core. Both servers run throughout and take turns. In a turn,
 decode while long prompts arrive, at the same moments for both. The rate is a share of what the
 prefill group can do beside those streams, so both set-ups sustain it.
 
-A plain group's streams stall once for each chunk. With the default step of 512 tokens those stalls
-are only about 1% of the gaps, so that the 99th percentile may or may not be one. Both set-ups
-therefore run steps of 256 tokens, whose stalls are twice as many and half as long.
-
     python -m benchmarks.prefill_groups
 """
 
@@ -162,7 +158,7 @@ def main() -> None:
     parser.add_argument("--model", default=DEFAULT_MODEL)
     parser.add_argument("--streams", type=int, default=16)
     parser.add_argument("--prompt-tokens", type=int, default=1024)
-    parser.add_argument("--step-tokens", type=int, default=256, help="max_num_batched_tokens")
+    parser.add_argument("--step-tokens", type=int, default=512, help="max_num_batched_tokens")
     parser.add_argument("--load", type=float, default=0.7, help="the share of one group's prefill")
     parser.add_argument("--seconds", type=float, default=30, help="of each turn")
     parser.add_argument("--turns", type=int, default=2, help="of each set-up")
