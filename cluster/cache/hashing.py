@@ -5,7 +5,8 @@ little-endian 32-bit integers. The first span's parent is the root, which is mad
 format's fingerprint and the request's cache key.
 """
 
-import struct
+import sys
+from array import array
 from collections.abc import Sequence
 from hashlib import sha256
 
@@ -16,7 +17,10 @@ TOKEN_BYTES = 4
 
 
 def pack_tokens(tokens: Sequence[int]) -> bytes:
-    return struct.Struct(f"<{len(tokens)}I").pack(*tokens)
+    packed = array("I", tokens)
+    if sys.byteorder == "big":
+        packed.byteswap()
+    return packed.tobytes()
 
 
 def root_hash(fingerprint: str, key: CacheKey) -> bytes:
@@ -58,10 +62,10 @@ class PrefixHashes:
         packed += pack_tokens(tokens)
         stride = self.block_size * TOKEN_BYTES
         parent = blocks[-1] if blocks else self.root
-        whole = packed[len(blocks) * stride : len(packed) - len(packed) % stride]
-        for (block,) in struct.iter_unpack(f"{stride}s", whole):
-            parent = sha256(parent + block).digest()[:HASH_BYTES]
-            blocks.append(parent)
+        with memoryview(packed) as view:
+            for end in range((len(blocks) + 1) * stride, len(packed) + 1, stride):
+                parent = sha256(parent + view[end - stride : end]).digest()[:HASH_BYTES]
+                blocks.append(parent)
 
     def parent_of(self, block: int) -> bytes:
         return self.blocks[block - 1] if block else self.root

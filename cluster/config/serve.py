@@ -43,7 +43,6 @@ _DTYPE_ALIASES = {
 
 RoutingPolicyName = Literal[
     "kvmesh",
-    "kvmesh-no-triage",
     "round-robin",
     "least-loaded",
     "prefix-threshold",
@@ -295,7 +294,13 @@ class ServeConfig(GroupSettings):
     max_waiting: int = Field(default=512, ge=0)
     """Requests that may wait for each group; any more get 429."""
     routing_policy: RoutingPolicyName = "kvmesh"
-    """How a request's group is chosen. Under overload, kvmesh lets the largest requests wait."""
+    """How a request's group is chosen. Only kvmesh schedules by deadline, and moves requests."""
+    first_token_ms: float | None = Field(default=None, gt=0)
+    """The target for a short prompt's first token. Unset: 1000, or more on slow hardware."""
+    prompt_token_ms: float | None = Field(default=None, ge=0)
+    """What each prompt token adds to that target. Unset: 0.1, or more on slow hardware."""
+    token_ms: float | None = Field(default=None, gt=0)
+    """The target for each later token, on average. Unset: 200, or more on slow hardware."""
 
     prefill_replicas: int | None = Field(default=None, ge=0, le=_MOST_GROUPS)
     """Hold this many groups that only prefill, beside the others. Unset: none, or autoscaled."""

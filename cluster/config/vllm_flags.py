@@ -190,7 +190,7 @@ VLLM_FLAGS: dict[str, VllmFlag] = {
     "headless": _off(_NODES),
     **_each(_only(_NODES), "data_parallel_size_local data_parallel_address data_parallel_rank"),
     "enable_chunked_prefill": _on("prefill is always chunked; see --max-num-batched-tokens"),
-    "scheduling_policy": _only("requests run by priority, then by arrival", "fcfs", "priority"),
+    "scheduling_policy": _only("--routing-policy decides the order", "fcfs", "priority"),
     **_each(
         _any(_OWN_WAY, "nothing"),
         "async_scheduling use_v2_block_manager disable_hybrid_kv_cache_manager "

@@ -14,10 +14,14 @@ from kvmesh.cluster.cache.key import CacheKey
 from kvmesh.cluster.cache.layout import CacheLayout
 from kvmesh.cluster.model_files.model_text import ModelText
 from kvmesh.cluster.model_files.served_model import ServedModel
-from kvmesh.cluster.protocol.request import Delta, GenerateRequest
+from kvmesh.cluster.protocol.request import Deadline, Delta, GenerateRequest
 
-PROTOCOL_VERSION = 7
+PROTOCOL_VERSION = 8
 HEARTBEAT_SECONDS = 1.0
+# What both sides reckon with until it is measured: the host's rate over that of prefill, and a
+# reply's tokens.
+UNMEASURED_HOST_RATIO = 8.0
+UNMEASURED_REPLY = 128
 
 ExpertTokens = dict[int, list[int]]  # by layer, then by expert: the tokens routed to it so far
 
@@ -112,6 +116,7 @@ class Rates(Struct, frozen=True):
     host: float = 0.0
     disk: float = 0.0
     pull: float = 0.0
+    reply_tokens: float = 0.0  # the mean length of recent replies
 
 
 class Counters(Struct):
@@ -122,6 +127,9 @@ class Counters(Struct):
     generated_tokens: int = 0
     pending_logit_hits: int = 0
     preemptions: int = 0
+    pauses: int = (
+        0  # apart from those: streams that were ahead of their deadlines and kept their blocks
+    )
     evictions: int = 0  # blocks that left the device
     device_hit_tokens: int = 0  # cached prompt tokens, by where they were found
     host_hit_tokens: int = 0
@@ -146,6 +154,29 @@ class Counters(Struct):
         }
 
 
+class Queued(Struct, frozen=True, array_like=True, gc=False):
+    """Prompt tokens that are still to be computed, and the seconds until they are due."""
+
+    due: float
+    tokens: int
+
+
+class Waiter(Struct, frozen=True, array_like=True, gc=False):
+    """A sequence that has nothing under way on its group, and so could as well be on another."""
+
+    request_id: str
+    seconds: float  # until its next token, if it stays
+    lacking: int  # tokens of room that others must first give back
+
+
+class Backlog(Struct, frozen=True, gc=False):
+    """A group's sequences that have deadlines, and wait for room or for their prefill."""
+
+    queue: tuple[Queued, ...] = ()  # in the order of service
+    waiters: tuple[Waiter, ...] = ()  # the first few
+    overdue: float = 0.0  # seconds, of the one that is furthest past its deadline
+
+
 class Load(Struct, frozen=True):
     state: GroupState = GroupState.READY
     running: int = 0  # sequences
@@ -157,6 +188,9 @@ class Load(Struct, frozen=True):
     rates: Rates = Rates()
     counters: Counters | None = None
     expected: int = 0  # of `waiting`, those whose prompts are still on a prefill group
+    waiting_tokens: int = 0  # the room that the waiting sequences have yet to get
+    pause_tokens: int = 0  # how much of paused streams the host tier can keep
+    backlog: Backlog = Backlog()
 
 
 class _Tagged(Struct, tag=True, omit_defaults=True):
@@ -176,6 +210,7 @@ class Submit(_Tagged):
     resume: dict[int, list[int]] | None = None  # unfinished choices and their output so far
     pull_from: str | None = None  # a group that holds more of the prompt than this one
     cleared: bool = False  # it began before its cache key's last clear, and must leave no blocks
+    deadline: Deadline | None = None  # with none, it is served in the order of arrival
 
 
 class Expect(_Tagged):
@@ -187,6 +222,7 @@ class Expect(_Tagged):
     choices: int
     source: str
     sealed: int = 0  # tokens of the prompt that the source has already
+    migrating: bool = False  # the source decodes it, and `prompt` is its text so far
 
 
 class Sealed(_Tagged):
@@ -201,6 +237,12 @@ class Cancel(_Tagged):
 
     request_id: str
     choice: int | None = None  # None is all
+
+
+class Recall(_Tagged):
+    """Seal all that is computed of a request, and end it with `Finish.RECALLED`."""
+
+    request_id: str
 
 
 class WantSnapshot(_Tagged):
@@ -264,5 +306,7 @@ class Heartbeat(_Tagged):
     experts: ExpertTokens | None = None  # if they have changed since the last one
 
 
-ToGroup = Hello | Submit | Expect | Sealed | Cancel | WantSnapshot | Clear | Copies | ListDisk
+ToGroup = (
+    Hello | Submit | Expect | Sealed | Cancel | Recall | WantSnapshot | Clear | Copies | ListDisk
+)
 ToGateway = Snapshot | Update | Cleared | DiskListed | ModelTextReply | Heartbeat

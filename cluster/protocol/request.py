@@ -6,6 +6,9 @@ from msgspec import Struct
 
 from kvmesh.cluster.cache.key import NO_KEY, CacheKey
 
+# Priority moves a request at most this many seconds ahead or behind, so none starves.
+_MOST_SHIFT = 60.0
+
 
 class Grammar(Struct, frozen=True):
     """A constraint on the output, which a gateway has checked."""
@@ -64,6 +67,21 @@ class GenerateRequest(Struct, frozen=True, omit_defaults=True):
     # After a failed hand-over: any more of the prompt was computed for this request, and is no hit.
     cached_at_most: int | None = None
 
+    @property
+    def shift(self) -> float:
+        """The seconds by which its priority puts it behind others, or if negative, ahead."""
+        return _MOST_SHIFT * self.priority / (abs(self.priority) + 5)
+
+
+class Deadline(Struct, frozen=True, array_like=True):
+    """When a request's tokens are due, in seconds from when a group gets it. See `shift` too."""
+
+    next_token: float
+    token_seconds: float  # for each one after that, on average
+    last_resort: float  # from then on, running sequences give way to it whatever that costs
+    pauses: bool = True  # as a stream, it may pause while it is ahead
+    early: float = 0.0  # its turn comes this much before its deadline
+
 
 class Finish(StrEnum):
     STOP = "stop"  # a stop token, which is the last of the tokens, or the end of a grammar
@@ -71,6 +89,7 @@ class Finish(StrEnum):
     CANCELLED = "cancelled"
     ERROR = "error"
     MOVED = "moved"  # a retiring group gives the sequence back; the gateway continues it elsewhere
+    RECALLED = "recalled"  # the same, as the gateway asked
     PREFILLED = "prefilled"  # `Task.PREFILL` is done; the gateway continues it likewise
 
 

@@ -15,7 +15,7 @@ class WireError(Exception):
 
 
 def frame(message: object) -> bytes:
-    body = msgspec.msgpack.encode(message)
+    body = msgspec.msgpack.encode(message, enc_hook=list)  # a range travels as a list
     return len(body).to_bytes(_HEADER, "little") + body
 
 

@@ -4,7 +4,6 @@ import json
 import math
 import secrets
 from dataclasses import asdict
-from importlib.util import find_spec
 from pathlib import Path
 from typing import Annotated, Literal
 
@@ -15,13 +14,13 @@ from rich.progress import MofNCompleteColumn, Progress
 from kvmesh.bench.workloads import Workload, WorkloadName, scaled
 from kvmesh.cli.client_options import DEFAULT_URL, ApiKey, Url
 from kvmesh.cli.options import AsJson, TraceBlockSize, positive
+from kvmesh.cli.plots import check_plot, writing_plot
 from kvmesh.cluster.errors import StartupError
 from kvmesh.simulate.trace import BLOCK_SIZE, read_trace
 
 _NAMED, _TRACE = "Named workloads", "Traces"
 _REQUESTS = 64
 _CONCURRENCY = 8
-_PLOT_KINDS = (".png", ".svg", ".pdf")
 
 
 def bench(
@@ -79,7 +78,7 @@ def bench(
             "--trace gives the requests and their times; it excludes --workload and --request-rate"
         )
     if plot:
-        _check_plot(plot)
+        check_plot(plot)
     if trace:
         requests = read_trace(trace, trace_block_size)
     else:
@@ -107,19 +106,7 @@ def bench(
     if plot:
         from kvmesh.bench.plot import save_plot
 
-        try:
+        with writing_plot(plot):
             save_plot(samples, plot)
-        except OSError as error:
-            raise StartupError(f"cannot write {plot}: {error.strerror}") from error
     if not summary.completed:
         raise StartupError(f"no request was completed: {next(iter(summary.errors))}")
-
-
-def _check_plot(path: Path) -> None:
-    """Before the run, which may be long."""
-    if find_spec("matplotlib") is None:
-        raise StartupError("--plot needs matplotlib: pip install matplotlib")
-    if path.suffix.lower() not in _PLOT_KINDS:
-        raise StartupError(f"--plot needs a name that ends in {', '.join(_PLOT_KINDS)}, not {path}")
-    if not path.parent.is_dir():
-        raise StartupError(f"cannot write {path}: there is no folder {path.parent}")

@@ -1,1 +1,1 @@
-"""Replays a trace through the real index, router and eviction, with a timing model as the model."""
+"""Replays a trace through the real gateway, scheduler and cache. Only the device is modelled."""

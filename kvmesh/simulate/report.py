@@ -1,17 +1,20 @@
-"""A simulation's findings, as JSON for programs and as a table for people."""
+"""A comparison's findings, as JSON for programs and as a table for people."""
 
-from dataclasses import asdict, dataclass, fields
+from dataclasses import asdict, dataclass
 
 from rich.console import Console
 from rich.table import Table
 
-from kvmesh.simulate.capacity import fastest_tried, is_too_short
-from kvmesh.simulate.replay import Outcome
+from kvmesh.simulate.bounds import single_lru_hit_rate, work_limit
+from kvmesh.simulate.capacity import Capacity
+from kvmesh.simulate.describing import cluster_text, figures, targets_text, trace_json
+from kvmesh.simulate.outcome import Measure, Outcome
 from kvmesh.simulate.scenario import Scenario
 from kvmesh.simulate.study import Finding
 from kvmesh.simulate.trace import Trace
+from kvmesh.simulate.trials import Trial
 
-_NOTABLE_SHARE = 0.01
+_FAIR = Measure.FAIR_CAPACITY
 
 
 @dataclass(frozen=True)
@@ -21,109 +24,100 @@ class SimulationReport:
     speed: float | None  # None if each row is at its own capacity
     policies: list[Finding]
     ablations: list[Finding]
-    single_lru_hit_rate: float
+
+    @property
+    def shown(self) -> Trial | None:
+        first = self.policies[0]
+        return first.replay or first.capacities[_FAIR].best
+
+    @property
+    def tried(self) -> list[Trial]:
+        found = (finding.capacities.get(_FAIR) for finding in self.policies)
+        return [trial for capacity in found if capacity for trial in capacity.tried]
 
     def as_json(self) -> dict[str, object]:
         return {
-            "policies": [self._row(finding) for finding in self.policies],
-            "ablations": [self._row(finding) for finding in self.ablations],
-            "single_lru_hit_rate": self.single_lru_hit_rate,
-            "trace": {
-                "requests": len(self.trace.requests),
-                "seconds": self.trace.seconds,
-                "input_tokens": self.trace.input_tokens,
-            },
+            "policies": [_row(finding) for finding in self.policies],
+            "ablations": [_row(finding) for finding in self.ablations],
+            "work_limit": work_limit(self.trace, self.scenario),
+            "single_lru_hit_rate": single_lru_hit_rate(self.trace, self.scenario),
+            "trace": trace_json(self.trace),
             "scenario": asdict(self.scenario),
         }
 
-    def _row(self, finding: Finding) -> dict[str, object]:
-        outcome = finding.outcome
-        row: dict[str, object] = {"policy": finding.setup.name}
-        if self.speed is None:
-            short = self._too_short(outcome)
-            row["capacity"] = None if short else outcome.speed if outcome else 0.0
-            row["trace_too_short"] = short
-        row |= asdict(outcome) if outcome else {field.name: None for field in fields(Outcome)}
-        return row | {"settings": finding.settings}
-
-    def _too_short(self, outcome: Outcome | None) -> bool:
-        if self.speed is not None or outcome is None:
-            return False
-        return is_too_short(self.trace, self.scenario, outcome)
-
     def print(self, console: Console) -> None:
         trace, scenario = self.trace, self.scenario
-        targets = (
-            f"a first token in {scenario.first_token_seconds:g} s, then "
-            f"{scenario.token_seconds * 1000:g} ms a token"
-        )
-        console.print(
-            f"{len(trace.requests):,} requests over {trace.seconds:,.0f} s. Groups: "
-            f"{scenario.groups}, each with {scenario.device_tokens:,} tokens on the device and "
-            f"{scenario.host_tokens:,} on the host."
-        )
-        if scenario.prefill_groups:
-            console.print(
-                f"Prefill groups: {scenario.prefill_groups}, each "
-                f"{scenario.prefill_group_size:g}× the size of the others."
-            )
-        console.print()
+        console.print(f"{len(trace.requests):,} requests over {trace.seconds:,.0f} s.", end=" ")
+        console.print(cluster_text(scenario), end="\n\n")
         console.print(self._table())
         if self.speed is None:
             console.print(
-                f"\nCapacity: the fastest replay at which {scenario.attainment:.0%} of the "
-                f"requests get {targets}."
+                f"\nFair capacity: the fastest replay at which {scenario.fair_attainment:.0%} of "
+                f"the requests get {targets_text(scenario)}, and none is refused or starved."
             )
+            limit = work_limit(trace, scenario)
+            console.print(f"The limit, all cards busy and nothing computed twice, is {limit:#.3g}.")
         else:
-            console.print(f"\nOn time: {targets}, at {self.speed:g}× the trace's speed.")
-        console.print(f"One LRU cache of the same total size hits {self.single_lru_hit_rate:.1%}.")
-        if any(self._too_short(finding.outcome) for finding in self.policies + self.ablations):
+            console.print(f"\nOn time: {targets_text(scenario)}, at {self.speed:g}× the speed.")
+        hits = single_lru_hit_rate(trace, scenario)
+        console.print(f"One LRU cache of the same total size hits {hits:.1%}.")
+        found = [
+            each.capacities[_FAIR] for each in self.policies + self.ablations if not self.speed
+        ]
+        if any(capacity.too_short for capacity in found):
             console.print(
                 "The trace is too short to give a capacity: replayed fast enough to load this "
                 "cluster, it is over before the queues have filled. Give a longer trace, or "
                 "simulate fewer --replicas."
             )
-        for finding in self.policies:
-            if finding.outcome and (warning := self._warning(finding.outcome)):
-                console.print(f"{finding.setup.name}: {warning}")
-
-    def _warning(self, outcome: Outcome) -> str | None:
-        if self._too_short(outcome):
-            return None
-        if self.speed is None and outcome.speed >= fastest_tried(self.trace, self.scenario):
-            return "no faster replay was tried, so the capacity may be higher."
-        share = outcome.set_aside / len(self.trace.requests)
-        if share >= _NOTABLE_SHARE:
-            return (
-                f"at this speed it is overloaded, and lets the largest {share:.0%} of the requests "
-                "wait (see p99). To size for lasting load, use --routing-policy kvmesh-no-triage."
-            )
-        return None
+        for name in (each.setup.name for each in found if each.open_ended and not each.too_short):
+            console.print(f"{name}: no faster replay was tried, so the capacity may be higher.")
 
     def _table(self) -> Table:
         table = Table(box=None, pad_edge=False)
         table.add_column("Policy", no_wrap=True)
-        first = "Capacity" if self.speed is None else "On time"
-        for heading in (first, "Hits", "Pulled", "First\np50", "token\np90", "p99", "Gap\np99"):
+        first = (
+            ("Fair\ncapacity", "Of the\nlimit") if self.speed is None else ("On time", "Refused")
+        )
+        for heading in (*first, "Hits", "Pulled", "First\np50", "token\np99", "Gap\np99"):
             table.add_column(heading, justify="right")
         for finding in self.policies:
-            table.add_row(finding.setup.name, *self._cells(finding.outcome))
+            table.add_row(*self._cells(finding))
         if self.ablations:
-            table.add_row("\nParts of kvmesh", style="bold")
+            table.add_row("\nkvmesh", style="bold")
         for finding in self.ablations:
-            table.add_row(finding.setup.name, *self._cells(finding.outcome))
+            table.add_row(*self._cells(finding))
         return table
 
-    def _cells(self, outcome: Outcome | None) -> list[str]:
-        if outcome is None:
-            return ["none"]
-        if self._too_short(outcome):
-            return ["too short"]
-        first_token = (outcome.first_token_p50, outcome.first_token_p90, outcome.first_token_p99)
-        return [
-            f"{outcome.speed:#.3g}×" if self.speed is None else f"{outcome.attainment:.1%}",
-            f"{outcome.hit_rate:.1%}",
-            f"{outcome.pull_rate:.1%}",
-            *(f"{seconds:.{2 if seconds < 10 else 0}f} s" for seconds in first_token),
-            f"{outcome.token_gap_p99 * 1000:.0f} ms",
-        ]
+    def _cells(self, finding: Finding) -> list[str]:
+        if (trial := finding.replay) and (outcome := trial.outcome):
+            on_time = f"{outcome.fair_attainment:.1%}"
+            return [trial.setup.name, on_time, f"{outcome.refused:,}", *_details(outcome)]
+        capacity = finding.capacities[_FAIR]
+        if not (capacity.speed and capacity.best and (outcome := capacity.best.outcome)):
+            return [capacity.setup.name, "too short" if capacity.too_short else "none"]
+        share = capacity.speed / work_limit(self.trace, self.scenario)
+        return [capacity.setup.name, f"{capacity.speed:#.3g}×", f"{share:.0%}", *_details(outcome)]
+
+
+def _details(outcome: Outcome) -> list[str]:
+    first_token = outcome.first_token_p50, outcome.first_token_p99
+    return [
+        f"{outcome.hit_rate:.1%}",
+        f"{outcome.pull_rate:.1%}",
+        *(f"{seconds:.{2 if seconds < 10 else 0}f} s" for seconds in first_token),
+        f"{outcome.token_gap_p99 * 1000:.0f} ms",
+    ]
+
+
+def _row(finding: Finding) -> dict[str, object]:
+    if trial := finding.replay:
+        return {"policy": trial.setup.name, **figures(trial), "settings": trial.setup.settings}
+    fair, lax = finding.capacities[_FAIR], finding.capacities[Measure.CAPACITY]
+    speeds = {"fair_capacity": fair.speed, "capacity": lax.speed}
+    return {"policy": fair.setup.name, **speeds, **_at(lax), "fair": _at(fair)}
+
+
+def _at(capacity: Capacity) -> dict[str, object]:
+    settings = capacity.setup.settings
+    return {"trace_too_short": capacity.too_short, **figures(capacity.best), "settings": settings}

@@ -9,7 +9,8 @@ class Scenario:
     device_tokens: int = 400_000  # this and the next four: for each group
     host_tokens: int = 1_200_000
     max_num_seqs: int = 256
-    max_num_batched_tokens: int = 8192  # of prefill, in one step
+    max_num_batched_tokens: int = 8192
+    block_size: int | None = None  # None suits the trace
     max_waiting: int = 512
     prefill_groups: int = 0  # beside `groups`
     prefill_group_size: float = 1.0  # as a multiple of the others' ranks
@@ -19,11 +20,26 @@ class Scenario:
     prefill_rate: float = 35_000  # this and the next two: tokens a second
     promotion_rate: float = 200_000
     pull_rate: float = 80_000
+    attention_seconds: float = 0.0  # added to a prompt token by each token before it
     event_delay: float = 0.010
+    lag: float = 2.0  # the most that the scheduler's view of a stream trails; 0 takes no short cuts
 
-    first_token_seconds: float = 2.0
+    # The targets of fair capacity, by which the `kvmesh` policy also schedules.
+    fair_first_token_seconds: float = 1.0
+    prompt_token_seconds: float = 1e-4
     token_seconds: float = 0.2  # on average, after the first
-    attainment: float = 0.9  # the share of requests that must meet both
+    fair_attainment: float = 0.99  # the share of requests that must meet both
+    # Those of the laxer `capacity`, with `token_seconds`.
+    first_token_seconds: float = 2.0
+    attainment: float = 0.9
+
+    @property
+    def cards(self) -> float:
+        """In groups of the usual size."""
+        return self.groups + self.prefill_groups * self.prefill_group_size
+
+    def first_token_target(self, prompt: int) -> float:
+        return self.fair_first_token_seconds + self.prompt_token_seconds * prompt
 
     def for_prefill_groups(self) -> "Scenario":
         """A larger group is taken to hold more and to prefill faster, both in proportion."""

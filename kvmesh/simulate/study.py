@@ -1,11 +1,8 @@
-"""What to simulate for a question: one policy, or all of them with kvmesh's parts in turn."""
+"""What to simulate for a question: one policy, or all of them and kvmesh without each part."""
 
-import gc
+import asyncio
 import math
-import multiprocessing
-import signal
 from collections.abc import Callable, Sequence
-from concurrent.futures import ProcessPoolExecutor, as_completed
 from dataclasses import dataclass
 from typing import get_args
 
@@ -13,11 +10,11 @@ from kvmesh.cluster.config.serve import RoutingPolicyName
 from kvmesh.router.routing import Policy, create_policy
 from kvmesh.router.routing.least_delay import LeastDelay
 from kvmesh.router.routing.policies import OverlapCost, PrefixThreshold
-from kvmesh.simulate.capacity import find_capacity
-from kvmesh.simulate.replay import Outcome, Replay, Setup
+from kvmesh.simulate.capacity import Capacity, find_capacity
+from kvmesh.simulate.outcome import Measure
+from kvmesh.simulate.replay import Setup
 from kvmesh.simulate.scenario import Scenario
-from kvmesh.simulate.trace import Trace
-from kvmesh.worker.serve.cores import usable_cores
+from kvmesh.simulate.trials import Trial, Trials
 
 # The likeliest winners come first, since a variant that loses costs only one replay.
 _TUNED: dict[RoutingPolicyName, list[Policy]] = {
@@ -29,65 +26,65 @@ _TUNED: dict[RoutingPolicyName, list[Policy]] = {
         PrefixThreshold(0.8, 64),
         PrefixThreshold(0.1, math.inf),  # Ray Serve's
     ],
-    "overlap-cost": [OverlapCost(weight) for weight in (16, 64, 4, 1)],
+    "overlap-cost": [OverlapCost(weight) for weight in (16, 4, 64, 1)],
 }
 
-# kvmesh without triage is the last of the ablations.
-COMPARED = [name for name in get_args(RoutingPolicyName) if name != "kvmesh-no-triage"]
-
-# Each adds one part to the one before; the whole `kvmesh` policy adds triage to the last.
+COMPARED = get_args(RoutingPolicyName)
 ABLATIONS = [
-    Setup("routing", LeastDelay(pulls=False, triage=False), lru=True),
-    Setup("routing + pulls", LeastDelay(triage=False), lru=True),
-    Setup("routing + pulls + eviction", LeastDelay(triage=False), lru=False),
+    Setup("without pulls", LeastDelay(pulls=False)),
+    Setup("without deadlines", LeastDelay(deadlines=False)),  # which the next three stand on
+    Setup("without pauses", LeastDelay(pauses=False)),
+    Setup("without late binding", LeastDelay(late_binding=False)),
+    Setup("without migration", LeastDelay(migration=False)),
 ]
 
 
 @dataclass(frozen=True)
 class Finding:
-    setup: Setup
-    outcome: Outcome | None  # None if no speed meets the targets
+    """A contender's capacities, or else its replay at a given speed."""
 
-    @property
-    def settings(self) -> dict[str, float | None]:
-        """The policy's thresholds and switches; None for one that is turned off."""
-        values = {k: v for k, v in vars(self.setup.policy).items() if not k.startswith("_")}
-        return {name: None if value == math.inf else value for name, value in values.items()}
+    capacities: dict[Measure, Capacity]
+    replay: Trial | None = None
 
 
 def variants(name: RoutingPolicyName, tuned: bool = False) -> list[Setup]:
     """A policy as `kvmesh serve` runs it, or with `tuned`, each of the settings worth trying."""
     policies = _TUNED[name] if tuned and name in _TUNED else [create_policy(name)]
-    return [Setup(name, policy, lru=not isinstance(policy, LeastDelay)) for policy in policies]
+    return [Setup(name, policy) for policy in policies]
 
 
-def study(
-    trace: Trace,
+async def replays(
+    trials: Trials,
     scenario: Scenario,
     contenders: Sequence[list[Setup]],
-    speed: float | None,
+    speed: float,
     done: Callable[[], None],
 ) -> list[Finding]:
-    """Each contender's capacity, or its replay at `speed`. They run side by side, one on a core."""
-    if len(contenders) == 1:
-        return [_examine(trace, scenario, contenders[0], speed)]
-    workers = min(len(contenders), usable_cores())
-    with ProcessPoolExecutor(workers, multiprocessing.get_context("spawn"), _prepare) as pool:
-        futures = [pool.submit(_examine, trace, scenario, setups, speed) for setups in contenders]
-        try:
-            for _ in as_completed(futures):
-                done()
-        finally:
-            pool.shutdown(cancel_futures=True)
-        return [future.result() for future in futures]
+    async def examine(setup: Setup) -> Finding:
+        trial = await trials.run(scenario, setup, speed)
+        done()
+        return Finding({}, trial)
+
+    return await asyncio.gather(*(examine(setups[0]) for setups in contenders))
 
 
-def _examine(trace: Trace, scenario: Scenario, setups: list[Setup], speed: float | None) -> Finding:
-    if speed is None:
-        return Finding(*find_capacity(trace, scenario, setups))
-    return Finding(setups[0], Replay(trace, scenario, setups[0], speed).run())
+async def capacities(
+    trials: Trials,
+    scenario: Scenario,
+    contenders: Sequence[list[Setup]],
+    measures: Sequence[Measure],
+    done: Callable[[], None],
+) -> list[Finding]:
+    """Each search after the first begins at the first one's answer."""
 
+    async def examine(setups: list[Setup], width: int, guess: float | None) -> Finding:
+        found = {}
+        for measure in measures:
+            found[measure] = await find_capacity(trials, scenario, setups, measure, width, guess)
+            guess = found[measure].speed or guess
+        done()
+        return Finding(found)
 
-def _prepare() -> None:
-    signal.signal(signal.SIGINT, signal.SIG_DFL)  # so that Ctrl-C ends a worker at once, quietly
-    gc.set_threshold(100_000)  # a replay makes millions of objects, and almost no cycles
+    first = await examine(contenders[0], trials.cores, None)
+    guess, width = first.capacities[measures[0]].speed, max(1, trials.cores // len(contenders))
+    return [first, *await asyncio.gather(*(examine(each, width, guess) for each in contenders[1:]))]

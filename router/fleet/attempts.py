@@ -4,13 +4,16 @@ from collections.abc import Set
 from dataclasses import dataclass, field
 
 from kvmesh.cluster.cache.key import CacheKey
+from kvmesh.cluster.index import Prompt
 from kvmesh.cluster.model_files.served_model import ServedModel
+from kvmesh.cluster.protocol.request import Deadline
 from kvmesh.router.fleet.generation import LiveGeneration
 from kvmesh.router.fleet.group_registry import Member
 from kvmesh.router.fleet.handovers import Handover
 from kvmesh.router.fleet.health import RequestHealth
 from kvmesh.router.fleet.journal import Routing
-from kvmesh.router.routing import Flight
+from kvmesh.router.routing import Decision, Flight
+from kvmesh.router.routing.targets import LAST_RESORT
 
 
 @dataclass(eq=False, slots=True)
@@ -20,11 +23,14 @@ class Active:
     generation: LiveGeneration
     model: ServedModel  # that began it
     clears: Set[CacheKey | None]  # since its request came
+    began: float  # from when its first token's target counts
     health: RequestHealth = field(default_factory=RequestHealth)
     attempts: int = 0
     attempt: "Attempt | None" = None
     displaced_at: float = 0.0
     handover: Handover | None = None  # until a group that decodes it has been heard from
+    failed_over: bool = False
+    rebinds: int = 0  # how often it has moved before its first token
 
     @property
     def cleared(self) -> bool:
@@ -34,6 +40,17 @@ class Active:
     def may_split(self) -> bool:
         """Whether a prefill group may take it. A cleared request leaves no blocks to hand over."""
         return self.generation.fresh and not (self.cleared or self.health.suspect)
+
+    def deadline(self, decision: Decision, now: float, pauses: bool) -> Deadline:
+        """Moving to another group gives it no more time."""
+        generation, targets = self.generation, decision.targets
+        prompt, pauses = len(generation.request.prompt), pauses and not self.failed_over
+        if generation.first_token_at is None:
+            target, waited = targets.for_prompt(prompt), now - self.began
+            last_resort, early = LAST_RESORT * target - waited, decision.early
+            return Deadline(target - waited, targets.token, last_resort, pauses, early)
+        due = generation.first_token_at + (generation.known - prompt) * targets.token - now
+        return Deadline(max(due, 0.0), targets.token, LAST_RESORT * targets.first_token, pauses)
 
 
 @dataclass(eq=False, slots=True)
@@ -46,4 +63,7 @@ class Attempt:
     flight: Flight
     routing: Routing
     sent_at: float
+    prompt: Prompt  # with any output that it came with
     heard: bool = False
+    migrating: bool = False
+    reviewed_at: float = 0.0  # when another group was last sought for it

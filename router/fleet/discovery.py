@@ -24,7 +24,7 @@ log = logging.getLogger(__name__)
 DIRECTORY_TIMEOUT = 10.0
 _POLL_SECONDS = 1.0
 _EAGER_POLL_SECONDS = 0.25  # while no group is ready
-_ADVICE_SECONDS = 0.1
+ADVICE_SECONDS = 0.1
 _RECONNECT_SECONDS = (0.05, 1.0)  # the first pause and the longest
 
 
@@ -157,11 +157,7 @@ class Discovery:
             if joining:
                 self._dispatcher.review()
         elif member.link is not None:  # else the first snapshot is to come, and will cover it
-            self._registry.apply(member, message)
-            if message.deltas:
-                self._dispatcher.received(member, message.deltas)
-            if message.events and member.listing.role is Role.PREFILL:
-                self._dispatcher.handovers.note_events(member)
+            self._dispatcher.hear(member, message)
 
     def _on_close(self, member: Member, reason: str) -> None:
         if member.link is None:
@@ -173,5 +169,5 @@ class Discovery:
 
     async def _advise(self) -> None:
         while True:
-            await asyncio.sleep(_ADVICE_SECONDS)
+            await asyncio.sleep(ADVICE_SECONDS)
             self._registry.send_advice()

@@ -1,27 +1,25 @@
 """Sends each admitted request to a group, and moves it on when that group retires or dies."""
 
 import logging
-from collections import defaultdict
-
-from msgspec.structs import replace
 
 from kvmesh.cluster.clock import Clock
 from kvmesh.cluster.config.roles import Role
 from kvmesh.cluster.config.serve import ServeConfig
-from kvmesh.cluster.index import Prompt
 from kvmesh.cluster.model_files.served_model import ServedModel
-from kvmesh.cluster.protocol.messages import Cancel, GroupState, Submit
-from kvmesh.cluster.protocol.request import Delta, Finish, GenerateRequest, Task
+from kvmesh.cluster.protocol.messages import Cancel, GroupState, Update
+from kvmesh.cluster.protocol.request import Delta, Finish, GenerateRequest
 from kvmesh.router.backend import ModelLimits, Superseded
 from kvmesh.router.fleet.attempts import Active, Attempt
 from kvmesh.router.fleet.clear_tracker import ClearTracker
 from kvmesh.router.fleet.generation import LiveGeneration
 from kvmesh.router.fleet.group_registry import GroupRegistry, Member
-from kvmesh.router.fleet.handovers import Handovers, decodes
-from kvmesh.router.fleet.journal import EventKind, Journal, Routing
+from kvmesh.router.fleet.handovers import Handovers
+from kvmesh.router.fleet.journal import EventKind, Journal
+from kvmesh.router.fleet.placement import Placement
+from kvmesh.router.fleet.rebalancing import Rebalancing
 from kvmesh.router.fleet.request_metrics import RequestMetrics
 from kvmesh.router.fleet.wait_queue import STOPPING, WAIT_SECONDS, WaitQueue
-from kvmesh.router.routing import Decision, Fallback
+from kvmesh.router.routing import Decision, Fallback, Split
 
 log = logging.getLogger(__name__)
 
@@ -48,9 +46,11 @@ class Dispatcher:
         self._clock = clock
         self._limits: dict[str | None, ModelLimits] = {}  # by version
         self._active: dict[LiveGeneration, Active] = {}
-        self._attempts: defaultdict[Member, dict[str, Attempt]] = defaultdict(dict)
-        self._suspects: dict[Member, Active] = {}  # the one suspect that each group may run
+        self._placement = placement = Placement(registry, journal, self.handovers, clock)
+        self._attempts, self._suspects = placement.attempts, placement.suspects
         self._displaced: list[Active] = []
+        self._rebalancing = Rebalancing(registry, self._attempts)
+        self._migrations = placement.migrations
 
     @property
     def waiting(self) -> int:
@@ -73,17 +73,29 @@ class Dispatcher:
     async def generate(
         self, request: GenerateRequest, admitted: bool = False, version: str | None = None
     ) -> LiveGeneration:
+        if self._ready_for(version):
+            return self.start(request, admitted, version)
         arrived = self._clock.monotonic()
+        while not self._ready_for(version):
+            await self._wait_queue.wait_for_group()
+        # It is admitted already. Its deadline counts from now, or all would be refused after it.
+        generation = self.start(request, True, version)
+        generation.arrived = arrived
+        return generation
+
+    def start(
+        self, request: GenerateRequest, admitted: bool = False, version: str | None = None
+    ) -> LiveGeneration:
+        """As `generate`, when some group is ready."""
         wait_queue, among = self._wait_queue, self._ready_for(version)
-        if among:
-            among = (wait_queue.with_room(among) or among) if admitted else wait_queue.admit(among)
-        while not among:  # one that has waited is admitted already, so it needs no room
-            await wait_queue.wait_for_group()
-            among = self._ready_for(version)
-        model = among[0].info.model
-        generation = LiveGeneration(request, model.version, arrived, self._cancelled, self._closed)
-        active = Active(generation, model, self._clears.current())
-        self._send(active, among)
+        among = (wait_queue.with_room(among) or among) if admitted else wait_queue.admit(among)
+        model, now = among[0].info.model, self._clock.monotonic()
+        generation = LiveGeneration(request, model.version, now, self._cancelled, self._closed)
+        active = Active(generation, model, self._clears.current(), now)
+        split = self._placement.route(active, among)
+        if not admitted and (split.prefill or split.decode).too_late and split.decode.too_late:
+            raise wait_queue.too_late(min(each.late for each in split.decode.candidates))
+        self._placement.send(active, split)
         self._active[generation] = active
         return generation
 
@@ -100,50 +112,6 @@ class Dispatcher:
             raise Superseded
         return members
 
-    def _send(self, active: Active, among: list[Member]) -> None:
-        generation = active.generation
-        request = generation.request
-        wire_id = (
-            f"{request.request_id}.{active.attempts}" if active.attempts else request.request_id
-        )
-        submit = generation.submit(wire_id)
-        tokens = generation.known_tokens()
-        prompt = Prompt(tokens, request.cache_key)
-        among = [member for member in among if not member.quiet] or among
-        split = self.handovers.plan(request, prompt, among) if active.may_split else None
-        if split is None:
-            decision = self._router.route(
-                prompt,
-                [member.id for member in among],
-                max_tokens=request.sampling.max_tokens - (len(tokens) - len(request.prompt)),
-                choices=len(generation.unfinished),
-                reuse=submit.request.sampling.prompt_logprobs is None,
-            )
-        else:
-            decision = split.prefill or split.decode
-        member = self._registry.members[decision.group]
-        hashes = prompt.hashes(member.info.layout)
-        routing = self._journal.routed(request.request_id, decision, hashes, active.attempts > 0)
-        generation.group = member.id
-        if split and split.prefill and decodes(request):
-            active.handover = self.handovers.begin(wire_id, request, split.decode, split.prefill)
-            submit.request = replace(submit.request, task=Task.PREFILL)
-            generation.group = routing.decode_group = split.decode.group
-            generation.prefill_group = member.id
-        submit.pull_from = decision.pull_from
-        self._attach(active, submit, decision, routing)
-
-    def _attach(self, active: Active, submit: Submit, decision: Decision, routing: Routing) -> None:
-        member, wire_id = self._registry.members[decision.group], submit.request.request_id
-        submit.cleared = active.cleared
-        member.send(submit)
-        flight = self._router.sent(decision)
-        active.attempt = Attempt(active, wire_id, member, flight, routing, self._clock.monotonic())
-        active.attempts += 1
-        self._attempts[member][wire_id] = active.attempt
-        if active.health.suspect:
-            self._suspects[member] = active
-
     def _hand_over_if_prefilled(self, active: Active) -> None:
         """Once every choice that goes on has its first token, they leave the prefill group."""
         attempt, handover = active.attempt, active.handover
@@ -152,12 +120,12 @@ class Dispatcher:
         if not handover.prefilled.issuperset(active.generation.unfinished):
             return
         if self.handovers.complete(handover):
-            self._detach(active, "running")
+            self._placement.detach(active, "running")
             submit = active.generation.submit(handover.wire_id)
             submit.pull_from = handover.prefiller.id
-            self._attach(active, submit, handover.decision, attempt.routing)
+            self._placement.attach(active, submit, handover.decision, attempt.routing)
         else:
-            self._detach(active, "moved")
+            self._placement.detach(active, "moved")
             self._displace(active)
             self.review()
 
@@ -169,16 +137,45 @@ class Dispatcher:
     def uses(self, member: Member) -> bool:
         return bool(self._attempts.get(member))
 
-    def received(self, member: Member, deltas: list[Delta]) -> None:
-        attempts = self._attempts[member]
+    def hear(self, member: Member, update: Update) -> None:
         now = self._clock.monotonic()
+        self._registry.apply(member, update)
+        if update.deltas:
+            self._received(member, update.deltas, now)
+        if update.events and member.listing.role is Role.PREFILL:
+            self.handovers.note_events(member)
+        for attempt, decision, waiting in self._rebalancing.moves(now):
+            if waiting:
+                self._rebind(attempt.active, decision)
+            else:
+                self._migrations.begin(attempt, decision, now)
+        self._migrations.review(now)
+
+    def _rebind(self, active: Active, decision: Decision) -> None:
+        self._placement.withdraw(active, "moved")
+        active.rebinds += active.generation.fresh
+        self._metrics.moved("waiting")
+        self._placement.send(active, Split(decision))
+
+    def _resume_migrated(self, attempt: Attempt) -> None:
+        target, active = self._migrations.end(attempt), attempt.active
+        self._placement.detach(active, "moved")
+        if target is not None and target.state is GroupState.READY:
+            self._metrics.moved("decoding")
+            self._placement.send(active, self._placement.route(active, [target]))
+        else:
+            self._displace(active)
+            self.review()
+
+    def _received(self, member: Member, deltas: list[Delta], now: float) -> None:
+        attempts = self._attempts[member]
         suspect = self._suspects.get(member)
         moved: dict[Active, None] = {}
         for delta in deltas:
             attempt = attempts.get(delta.request_id)
             if attempt is None:
                 continue  # it crossed our Cancel
-            active = attempt.active
+            active, recalled = attempt.active, delta.finish is Finish.RECALLED
             if delta.finish is Finish.MOVED:
                 moved[active] = None
             if not attempt.heard and (delta.tokens or delta.finish is not Finish.MOVED):
@@ -190,6 +187,8 @@ class Dispatcher:
             active.generation.accept(delta, now)
             if not active.generation.unfinished:
                 self._finish(active, active.generation.outcome)
+            elif recalled:
+                self._resume_migrated(attempt)
             elif active.handover:
                 self._hand_over_if_prefilled(active)
         if moved:
@@ -215,7 +214,7 @@ class Dispatcher:
         """A retiring group has given back a choice of each request. Their other choices go too."""
         self._registry.retire(member)
         for active in moving:
-            self._withdraw(active, "moved")
+            self._placement.withdraw(active, "moved")
             self._displace(active)
         self._continue(member, moving, "retired")
 
@@ -223,7 +222,7 @@ class Dispatcher:
         moving = [attempt.active for attempt in self._attempts.get(member, {}).values()]
         self._suspects.pop(member, None)
         for active in moving:
-            self._detach(active, "group lost")
+            self._placement.detach(active, "group lost")
             active.health.strike()
             if active.health.poison:
                 losses = active.health.losses
@@ -252,6 +251,7 @@ class Dispatcher:
             count = "1 request" if len(moving) == 1 else f"{len(moving)} requests"
             self._journal.note(EventKind.FAILOVER, f"moving {count} off {cause} group {member.id}")
         for active in moving:
+            active.failed_over = True
             extra = {"request_id": active.generation.request.request_id}
             log.info("leaves %s group %s", cause, member.id, extra=extra)
         self.review()
@@ -280,7 +280,7 @@ class Dispatcher:
         for active in displaced:
             among = [member for member in ready if self._may_continue(active, member)]
             if among:
-                self._send(active, among)
+                self._placement.send(active, self._placement.route(active, among))
             elif ready and not self._expects(active.model):
                 self._fail(active, "the version of the model that began this reply is gone")
             elif now - active.displaced_at > WAIT_SECONDS:
@@ -304,20 +304,8 @@ class Dispatcher:
             if member.listing.role is Role.BOTH
         )
 
-    def _detach(self, active: Active, outcome: str) -> None:
-        attempt, active.attempt = active.attempt, None
-        if attempt is not None:
-            del self._attempts[attempt.member][attempt.wire_id]
-            self._router.finished(attempt.flight)
-            attempt.routing.outcome = outcome
-
-    def _withdraw(self, active: Active, outcome: str) -> None:
-        if active.attempt is not None:
-            active.attempt.member.send(Cancel(active.attempt.wire_id))
-        self._detach(active, outcome)
-
     def _finish(self, active: Active, outcome: str) -> None:
-        self._detach(active, outcome)
+        self._placement.detach(active, outcome)
         self._end_handover(active)
         del self._active[active.generation]
 
@@ -328,7 +316,7 @@ class Dispatcher:
     def _drop(self, active: Active, outcome: str) -> None:
         """End a request on the gateway's initiative, wherever it is."""
         attempt = active.attempt
-        self._withdraw(active, outcome)
+        self._placement.withdraw(active, outcome)
         self._end_handover(active)
         del self._active[active.generation]
         if attempt is not None:

@@ -13,6 +13,7 @@ from kvmesh.cluster.protocol.messages import Submit
 from kvmesh.cluster.protocol.request import Delta, Finish, GenerateRequest
 
 _RESUMED_PRIORITY = -1000  # it has had its wait, and its client is in mid-reply
+_LEAVING = Finish.MOVED, Finish.RECALLED, Finish.PREFILLED
 
 
 class LiveGeneration:
@@ -63,6 +64,12 @@ class LiveGeneration:
         """No choice has begun, or ended."""
         return self.first_token_at is None and len(self.unfinished) == self.request.n
 
+    @property
+    def scores_prompt(self) -> bool:
+        """Whether its prompt's scores are still to come, so that no cache can stand in for it."""
+        wanted = self.request.sampling.prompt_logprobs is not None
+        return wanted and 0 in self.unfinished and 0 not in self._begun
+
     def forget_prefill(self, cached_tokens: int) -> None:
         """Its prefill group failed. What that had computed will be found again, but is no hit."""
         if self.first_token_at is None:
@@ -99,12 +106,12 @@ class LiveGeneration:
         self._on_close(self)
 
     def accept(self, delta: Delta, now: float) -> None:
-        """Take what a group made. `Finish.MOVED` and `PREFILLED` leave the choice unfinished."""
+        """Take what a group made. A choice that only leaves its group stays unfinished."""
         choice = delta.choice
         output = self.unfinished.get(choice)
         if output is None:
             return
-        if delta.finish in (Finish.MOVED, Finish.PREFILLED):
+        if delta.finish in _LEAVING:
             delta.finish = None
             if not delta.tokens:
                 return
@@ -137,7 +144,16 @@ class LiveGeneration:
     def known_tokens(self) -> list[int]:
         """The prompt and one choice's output: what a group that continues should have cached."""
         output = next(iter(self.unfinished.values()))
-        return self.request.prompt + output if output else self.request.prompt
+        if not output:
+            return self.request.prompt
+        tokens = self.request.prompt[:]
+        tokens.extend(output)
+        return tokens
+
+    @property
+    def known(self) -> int:
+        """How many `known_tokens` there are."""
+        return len(self.request.prompt) + len(next(iter(self.unfinished.values())))
 
     def submit(self, wire_id: str) -> Submit:
         """The message that starts the request, or continues it from where it has got to."""
@@ -145,7 +161,7 @@ class LiveGeneration:
         if self.fresh:
             return Submit(request)
         request = replace(request, priority=min(request.priority, _RESUMED_PRIORITY))
-        if 0 in self._begun or 0 not in self.unfinished:
+        if not self.scores_prompt:
             # Scoring the prompt again would forbid reusing it.
             request = replace(request, sampling=replace(request.sampling, prompt_logprobs=None))
         return Submit(request, resume=self.unfinished)

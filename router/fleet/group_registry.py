@@ -25,7 +25,7 @@ from kvmesh.cluster.state import rollout
 from kvmesh.cluster.state.directory import GroupListing
 from kvmesh.router.fleet.journal import EventKind, Journal
 from kvmesh.router.fleet.link import Link
-from kvmesh.router.routing import Router
+from kvmesh.router.routing import Policy, Router, TargetSettings
 
 _QUIET_SECONDS = 3 * HEARTBEAT_SECONDS
 
@@ -69,11 +69,16 @@ class Member:
 
 
 class GroupRegistry:
-    def __init__(self, config: ServeConfig, journal: Journal, env: Environment) -> None:
+    def __init__(
+        self, config: ServeConfig, journal: Journal, env: Environment, policy: Policy | None = None
+    ) -> None:
+        """`policy` stands in for the one that `config` names."""
         self.members: dict[str, Member] = {}
         self._advice = CopyAdvice()
         self.index = BlockIndex(self._advice)
-        self.router = Router(self.index, config.routing_policy, env.seed)
+        self.router = Router(
+            self.index, policy or config.routing_policy, env.seed, TargetSettings.of(config)
+        )
         self.held: int | None = config.replicas
         self.prefill_held: int | None = config.prefill_replicas
         self.polled_at: float | None = None  # when the last answered poll began (monotonic)

@@ -52,7 +52,7 @@ class Handovers:
         return missed
 
     def plan(
-        self, request: GenerateRequest, prompt: Prompt, decoders: list[Member]
+        self, request: GenerateRequest, prompt: Prompt, decoders: list[Member], spare: float
     ) -> Split | None:
         """For a request that has no output yet. None where there are no prefill groups."""
         prefillers = self._registry.ready(decoders[0].listing.version, Role.PREFILL)
@@ -77,6 +77,7 @@ class Handovers:
             choices=request.n,
             reuse=request.sampling.prompt_logprobs is None,
             decodes=decodes(request),
+            spare=spare,
         )
         if split.fallback is Fallback.UNAVAILABLE and able:
             split = replace(split, fallback=Fallback.OVERLOADED)

@@ -23,6 +23,9 @@ class RequestMetrics:
         self._failovers = self._labelled(
             "failovers", "Requests moved off a group.", "cause", ("lost", "retired")
         )
+        self._moves = self._labelled(
+            "moves", "Requests moved to balance the groups.", "state", ("waiting", "decoding")
+        )
         self._handovers = self._counter(
             "handovers", "Requests that left a prefill group to decode."
         )
@@ -50,6 +53,9 @@ class RequestMetrics:
 
     def failed_over(self, cause: str, requests: int) -> None:
         self._failovers.labels(cause).inc(requests)
+
+    def moved(self, state: str) -> None:
+        self._moves.labels(state).inc()
 
     def handed_over(self) -> None:
         self._handovers.inc()

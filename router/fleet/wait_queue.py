@@ -36,11 +36,17 @@ class WaitQueue:
         return [m for m in members if router.requests(m.id) < m.info.max_num_seqs + bound]
 
     def admit(self, members: list[Member]) -> list[Member]:
-        """Those with room in their queues. If none has any, the request is refused."""
+        """Those with room in their queues. Raises if none has any, or all are far behind."""
         if with_room := self.with_room(members):
+            overdue = min(member.load.backlog.overdue for member in with_room)
+            if overdue and overdue > self._registry.router.targets().most_late:
+                raise self.too_late(overdue)
             return with_room
         backlog = min(m.load.queued_tokens / (m.load.rates.prefill or math.inf) for m in members)
         raise self._overloaded("every group's queue is full", backlog)
+
+    def too_late(self, seconds: float) -> RequestError:
+        return self._overloaded(f"every group is {seconds:.1f} s or more behind", seconds)
 
     async def wait_for_group(self) -> None:
         if self._closed:

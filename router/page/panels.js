@@ -90,11 +90,10 @@ export function showRoutings(routings) {
 
 function routingRow(routing) {
   const { cached_tokens: cached, first_token: firstToken, outcome } = routing;
-  const [{ pull_from: source, set_aside: setAside }] = routing.candidates;
+  const [{ pull_from: source }] = routing.candidates;
   const note = [
     routing.resumed && "resumed",
     routing.decode_group && `decodes on ${routing.decode_group}`,
-    setAside && "set aside",
     source && `pull from ${source}`,
     outcome !== "done" && outcome,
   ].filter(Boolean);

@@ -6,6 +6,7 @@ from kvmesh.router.routing.policies import create_policy
 from kvmesh.router.routing.policy import Policy
 from kvmesh.router.routing.router import Router
 from kvmesh.router.routing.split import Fallback, Split
+from kvmesh.router.routing.targets import Targets, TargetSettings
 
 __all__ = [
     "Candidate",
@@ -15,5 +16,7 @@ __all__ = [
     "Policy",
     "Router",
     "Split",
+    "TargetSettings",
+    "Targets",
     "create_policy",
 ]

@@ -2,10 +2,12 @@
 
 from bisect import bisect_left
 from collections import Counter, deque
+from collections.abc import Sequence
 from dataclasses import dataclass
+from operator import attrgetter
 
 from kvmesh.cluster.cache.layout import CacheLayout
-from kvmesh.cluster.protocol.messages import Load
+from kvmesh.cluster.protocol.messages import Load, Queued
 from kvmesh.router.routing.decision import Decision
 
 
@@ -18,6 +20,7 @@ class Flight:
     sequences: int
     new_tokens: int  # to compute
     room: int  # tokens of the device pool that it is to take
+    due: float  # seconds from when it was sent
     blocks: list[bytes]  # the hashes of its prompt
     promised: list[bytes]  # those that the group lacked
     unreported: bool = True
@@ -49,8 +52,9 @@ class GroupLoad:
         self.unreported_sequences = 0
         self.unreported_tokens = 0
         self.promised = BlockCounter()
+        self._landmarks = BlockCounter()  # of this gateway's requests here
         self._sent = 0
-        self._unstarted = self._unstarted_room = 0  # of the flights that are not prefilled
+        self._unreported_room = 0
         self._unreported: deque[Flight] = deque()
 
     def observe(self, load: Load, submits: int | None) -> None:
@@ -66,10 +70,24 @@ class GroupLoad:
             return matched_len
         return size * bisect_left(blocks, True, first, key=lambda block: block not in promised)
 
-    def fullness(self, waiting: float) -> float:
-        """The share of the pool that is leased, or wanted by `waiting` requests like our own."""
-        wanted = waiting * self._unstarted_room / self._unstarted if self._unstarted else 0
+    def sharers(self, blocks: list[bytes], matched_len: int) -> int:
+        """How many of this gateway's requests here have at least half of that prefix."""
+        own = _landmarks(blocks[: matched_len // self.layout.block_size])
+        return self._landmarks.get(own[-1], 0) if own else 0
+
+    def fullness(self, gateways: float = 1.0) -> float:
+        """The share of the pool that is leased or wanted, if so many gateways send as we do."""
+        wanted = self.load.waiting_tokens + gateways * self._unreported_room
         return (self.load.blocks.leased * self.layout.block_size + wanted) / self.pool_tokens
+
+    def queue(self, gateways: float) -> Sequence[Queued]:
+        """The prefill that it has yet to do, in the order of deadlines."""
+        reported = self.load.backlog.queue
+        if not self.unreported_tokens:
+            return reported
+        flights = (flight for flight in self._unreported if flight.unreported)
+        sent = [Queued(flight.due, round(gateways * flight.new_tokens)) for flight in flights]
+        return sorted([*reported, *sent], key=attrgetter("due"))
 
     def send(self, decision: Decision) -> Flight:
         matched_len = decision.chosen.match.matched_len
@@ -80,6 +98,7 @@ class GroupLoad:
             sequences=decision.choices,
             new_tokens=decision.new_tokens,
             room=decision.prompt_len - (decision.chosen.expected - matched_len),
+            due=decision.due,
             blocks=blocks,
             promised=[] if decision.handed else blocks[matched_len // self.layout.block_size :],
         )
@@ -88,22 +107,21 @@ class GroupLoad:
         self.own_sequences += flight.sequences
         self.unreported_sequences += flight.sequences
         self.unreported_tokens += flight.new_tokens
-        self._unstarted += flight.sequences
-        self._unstarted_room += flight.room
+        self._unreported_room += flight.room
         self.promised.update(flight.promised)
+        self._landmarks.update(_landmarks(blocks))
         return flight
 
     def prefilled(self, flight: Flight) -> None:
         if not flight.prefilled:
             flight.prefilled = True
-            self._unstarted -= flight.sequences
-            self._unstarted_room -= flight.room
             self.promised.release(flight.promised)
 
     def finish(self, flight: Flight) -> None:
         flight.active = False
         self.prefilled(flight)
         self._reported(flight)
+        self._landmarks.release(_landmarks(flight.blocks))
         self.own_sequences -= flight.sequences
 
     def _reported(self, flight: Flight) -> None:
@@ -111,3 +129,9 @@ class GroupLoad:
             flight.unreported = False
             self.unreported_sequences -= flight.sequences
             self.unreported_tokens -= flight.new_tokens
+            self._unreported_room -= flight.room
+
+
+def _landmarks(blocks: list[bytes]) -> list[bytes]:
+    """The first, second, fourth and so on."""
+    return [blocks[2**power - 1] for power in range(len(blocks).bit_length())]

@@ -4,25 +4,30 @@ A candidate's cost, in seconds, adds up
 - the request's own wait: for the prefill queued there, for its cached blocks, for its own prefill;
 - the delay to others: its prefill holds up whoever comes next, and its prefill, transfers and
   decoding slow the sequences that are there already;
-- memory: its prompt, weighed by how full the pool is, and any room that is lacking.
+- memory: its prompt, weighed by how full the pool is, any room that is lacking, and a second copy;
+- the deadlines that it would miss there, its own or others'.
 
 Nearly equal loads count as equal, so that among them even a short match decides.
 """
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 
 from kvmesh.cluster.cache.format import CacheFormat
 from kvmesh.cluster.index import NO_MATCH
 from kvmesh.router.routing.decision import Candidate
+from kvmesh.router.routing.forecast import forecast
 from kvmesh.router.routing.policy import Policy, Situation
-from kvmesh.router.routing.triage import Triage
 
 # A delay between tokens, against one before the first: a stream that has begun hides a pause.
 STREAM_WEIGHT = 0.25
 # Waiting for a token's room to be given back, against waiting for a token's prefill.
 _LACKING_WEIGHT = 0.25
+_MISS_WEIGHT = 4.0  # of a second past a deadline
+_MEMORY_WEIGHT = 4.0
+# A pull makes a second copy, in the place of another prefix. All who use it share that cost.
+_COPY_WEIGHT = 6.0
 _COMPARABLE_REQUESTS = 2
-_COMPARABLE_FULLNESS = 0.1
+_COMPARABLE_FULLNESS = 0.03
 # A reply's length is unknown, and `max_tokens` is mostly far above it.
 _TYPICAL_OUTPUT = 128
 # Decoding a token costs one token's prefill, and as much again for each this many of context.
@@ -35,8 +40,10 @@ _COMMON_OPENING = 0.3
 class LeastDelay(Policy):
     name = "kvmesh"
     pulls: bool = True
-    triage: bool = True
-    _triage: Triage = field(default_factory=Triage, init=False, repr=False, compare=False)
+    deadlines: bool = True
+    pauses: bool = True
+    late_binding: bool = True
+    migration: bool = True
 
     def score(self, situation: Situation) -> None:
         candidates, speeds, length = situation.candidates, situation.speeds, situation.prompt_len
@@ -50,20 +57,20 @@ class LeastDelay(Policy):
         waits = [situation.wait_seconds(candidate) for candidate in candidates]
         lightest = min(candidate.requests for candidate in candidates)
         usual_wait = min(waits) + speeds.step_seconds
-        usual_requests = lightest + _COMPARABLE_REQUESTS
+        sharing = lightest + _COMPARABLE_REQUESTS
         usual_fullness = min(candidate.fullness for candidate in candidates) + _COMPARABLE_FULLNESS
 
         for candidate, wait in zip(candidates, waits, strict=True):
             group = situation.groups[candidate.group]
             source = sources.get(group.layout.format)
-            cached, transfer = _cheapest_reuse(situation, candidate, source)
+            cached, pull = _cheapest_reuse(situation, candidate, source)
+            transfer = speeds.promotion_seconds(candidate.match) + pull
             prefill = (length - cached) / speeds.prefill
             candidate.first_token = wait + transfer + prefill + speeds.step_seconds
 
-            sharing = max(candidate.requests, usual_requests)
             # With no batch row free, it waits for its share of the running sequences to end.
             ahead = max(0, candidate.requests + 1 - group.max_num_seqs) / group.max_num_seqs
-            memory = max(candidate.fullness, usual_fullness) * length
+            memory = max(candidate.fullness, usual_fullness) * length * _MEMORY_WEIGHT
             memory += _LACKING_WEIGHT * situation.lacking_tokens(candidate)
             candidate.cost = (
                 max(wait, usual_wait)
@@ -71,14 +78,16 @@ class LeastDelay(Policy):
                 + transfer
                 + 2 * prefill
                 + STREAM_WEIGHT * sharing * (prefill + transfer)
-                + crowding * (sharing - usual_requests)
+                + crowding * max(candidate.requests - sharing, 0)
+                + _COPY_WEIGHT * pull / (1 + situation.sharers)
                 + memory / speeds.prefill
             )
+            if self.deadlines:
+                seen = forecast(situation, candidate, length - cached, transfer, self.pauses)
+                candidate.first_token, candidate.late = seen.first_token, seen.late
+                candidate.cost += _MISS_WEIGHT * seen.harm
         if not lightest and _is_unrelated(situation):
             _level_idle(candidates)
-        if self.triage:
-            best = min(candidates, key=lambda candidate: candidate.cost)
-            self._triage.consider(situation, situation.new_tokens(best) + decode_tokens)
 
     def tie_break(self, candidate: Candidate) -> float:
         return candidate.requests
@@ -102,17 +111,16 @@ def _sources(situation: Situation) -> dict[CacheFormat, str]:
 def _cheapest_reuse(
     situation: Situation, candidate: Candidate, source: str | None
 ) -> tuple[int, float]:
-    """The tokens that a candidate need not compute, and the seconds to bring them to its device."""
+    """The tokens that a candidate need not compute, and the seconds of any pull for that."""
     speeds = situation.speeds
-    promotion = speeds.promotion_seconds(candidate.match)
     remote = situation.matches[source] if source else NO_MATCH
     gain = remote.matched_len - candidate.expected
     if gain > 0:
         pull = speeds.step_seconds + gain / speeds.pull + min(gain, remote.disk) / speeds.disk
         if pull < gain / speeds.prefill:
             candidate.pull_from = source
-            return remote.matched_len, promotion + pull
-    return candidate.expected, promotion
+            return remote.matched_len, pull
+    return candidate.expected, 0.0
 
 
 def _is_unrelated(situation: Situation) -> bool:

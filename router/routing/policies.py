@@ -92,6 +92,4 @@ _POLICIES = (LeastDelay, RoundRobin, LeastLoaded, PrefixThreshold, OverlapCost, 
 
 
 def create_policy(name: RoutingPolicyName) -> Policy:
-    if name == "kvmesh-no-triage":
-        return LeastDelay(triage=False)
     return {policy.name: policy for policy in _POLICIES}[name]()

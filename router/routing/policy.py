@@ -8,6 +8,7 @@ from kvmesh.cluster.index import Match
 from kvmesh.router.routing.decision import Candidate
 from kvmesh.router.routing.group_load import Flight, GroupLoad
 from kvmesh.router.routing.speeds import Speeds
+from kvmesh.router.routing.targets import Targets
 
 
 @dataclass(frozen=True, slots=True)
@@ -20,7 +21,11 @@ class Situation:
     candidates: list[Candidate]
     groups: dict[str, GroupLoad]  # also those that are not candidates
     matches: dict[str, Match]  # likewise
+    sharers: int  # this gateway's requests in flight that have the cached prefix too
     speeds: Speeds
+    targets: Targets
+    due: float  # seconds until its next token
+    gateways: float  # about how many are sending
 
     def wait_seconds(self, candidate: Candidate) -> float:
         """How long a group needs for the prefill that is queued there, at its own speed."""
@@ -42,6 +47,11 @@ class Situation:
 
 class Policy(ABC):
     name: ClassVar[str]
+    # What goes with its choice of group. The published rules have none of these.
+    deadlines: bool = False  # groups serve by deadline, and a request that would be late is refused
+    pauses: bool = False  # streams that are ahead give up their room for a while
+    late_binding: bool = False  # a request that waits moves to a group that has become free
+    migration: bool = False  # a stream moves off a group that lacks room
 
     @abstractmethod
     def score(self, situation: Situation) -> None:

@@ -6,7 +6,7 @@ from dataclasses import replace
 
 from kvmesh.cluster.cache.layout import CacheLayout
 from kvmesh.cluster.config.serve import RoutingPolicyName
-from kvmesh.cluster.index import NO_MATCH, BlockIndex, Prompt
+from kvmesh.cluster.index import NO_MATCH, BlockIndex, Match, Prompt
 from kvmesh.cluster.protocol.messages import Load
 from kvmesh.router.routing.decision import Candidate, Decision
 from kvmesh.router.routing.group_load import Flight, GroupLoad
@@ -15,6 +15,7 @@ from kvmesh.router.routing.policies import create_policy
 from kvmesh.router.routing.policy import Policy, Situation
 from kvmesh.router.routing.speeds import Speeds
 from kvmesh.router.routing.split import Fallback, Split, has_room, is_short, pays
+from kvmesh.router.routing.targets import SteadyTargets, Targets, TargetSettings
 
 _MOST_GATEWAYS = 4.0  # bounds the estimate, which is wild while this gateway has sent little
 
@@ -27,10 +28,12 @@ class Router:
         index: BlockIndex,
         policy: RoutingPolicyName | Policy = "kvmesh",
         seed: int | None = None,
+        targets: TargetSettings | None = None,
     ) -> None:
+        self.policy = policy if isinstance(policy, Policy) else create_policy(policy)
         self._index = index
-        self._policy = policy if isinstance(policy, Policy) else create_policy(policy)
-        self._prefill_policy = LeastDelay(triage=False)
+        self._targets = SteadyTargets(targets or TargetSettings())
+        self._prefill_policy = LeastDelay(deadlines=self.policy.deadlines)
         self._random = random.Random(seed)
         self._groups: dict[str, GroupLoad] = {}
         self._turn = 0
@@ -56,6 +59,16 @@ class Router:
     def requests(self, group_id: str) -> int:
         return self._groups[group_id].load.running + self.waiting(group_id)
 
+    def free_tokens(self, group_id: str) -> float:
+        """The room that a sequence would find at once; none if others wait there."""
+        group = self._groups[group_id]
+        if self.waiting(group_id) or group.load.running >= group.max_num_seqs:
+            return 0
+        return (1 - group.fullness()) * group.pool_tokens
+
+    def targets(self) -> Targets:
+        return self._targets.at(self._speeds())
+
     def route(
         self,
         prompt: Prompt,
@@ -64,10 +77,14 @@ class Router:
         max_tokens: int = 0,
         choices: int = 1,
         reuse: bool = True,
+        spare: float = 0.0,
     ) -> Decision:
-        """Choose one of `among`. Nothing counts the request until it is `sent`."""
-        situation = self._situation(prompt, max_tokens, choices, reuse)
-        return self._choose(self._policy, situation, prompt, among, reuse)
+        """Choose one of `among`. Nothing counts the request until it is `sent`.
+
+        It is due `spare` seconds later than a request that has just come.
+        """
+        situation = self._situation(prompt, max_tokens, choices, reuse, spare)
+        return self._choose(self.policy, situation, prompt, among, reuse)
 
     def split(
         self,
@@ -79,13 +96,14 @@ class Router:
         choices: int = 1,
         reuse: bool = True,
         decodes: bool = True,
+        spare: float = 0.0,
     ) -> Split:
         """As `route`, and also choose one of `prefillers` to compute the prompt, if that pays.
 
         Unless the request `decodes`, the group among the others need not get it at all.
         """
-        situation = self._situation(prompt, max_tokens, choices, reuse)
-        decode = self._choose(self._policy, situation, prompt, among, reuse)
+        situation = self._situation(prompt, max_tokens, choices, reuse, spare)
+        decode = self._choose(self.policy, situation, prompt, among, reuse)
         if is_short(situation, decode):
             return Split(decode)
         if not prefillers:
@@ -98,11 +116,33 @@ class Router:
             return Split(replace(decode, new_tokens=0, handed=True), prefill)
         return Split(decode, fallback=Fallback.OVERLOADED if prefill.chosen.queued_tokens else None)
 
-    def _situation(self, prompt: Prompt, max_tokens: int, choices: int, reuse: bool) -> Situation:
+    def _speeds(self) -> Speeds:
+        return Speeds.pooled([group.load.rates for group in self._groups.values()])
+
+    def _situation(
+        self, prompt: Prompt, max_tokens: int, choices: int, reuse: bool, spare: float
+    ) -> Situation:
         """With no candidates yet."""
-        matches = self._index.match(prompt) if reuse else {}
-        speeds = Speeds.pooled([group.load.rates for group in self._groups.values()])
-        return Situation(len(prompt), max_tokens, choices, [], self._groups, matches, speeds)
+        speeds = self._speeds()
+        targets, matches = self._targets.at(speeds), self._index.match(prompt) if reuse else {}
+        return Situation(
+            prompt_len=len(prompt),
+            max_tokens=max_tokens,
+            choices=choices,
+            candidates=[],
+            groups=self._groups,
+            matches=matches,
+            sharers=self._sharers(prompt, matches),
+            speeds=speeds,
+            targets=targets,
+            due=targets.for_prompt(len(prompt)) + spare,
+            gateways=self._gateways(),
+        )
+
+    def _sharers(self, prompt: Prompt, matches: dict[str, Match]) -> int:
+        longest = max((match.matched_len for match in matches.values()), default=0)
+        holders = (self._groups[name] for name in matches if name in self._groups)
+        return sum(group.sharers(prompt.hashes(group.layout).blocks, longest) for group in holders)
 
     def _choose(
         self,
@@ -112,7 +152,7 @@ class Router:
         among: Iterable[str],
         reuse: bool,
     ) -> Decision:
-        groups, length, gateways = self._groups, len(prompt), self._gateways()
+        groups, length, gateways = self._groups, len(prompt), situation.gateways
         matches, speeds, candidates = situation.matches, situation.speeds, situation.candidates
         for group_id in among:
             group, match = groups[group_id], matches.get(group_id, NO_MATCH)
@@ -126,7 +166,7 @@ class Router:
                 expected,
                 requests=load.running + waiting,
                 queued_tokens=load.queued_tokens + gateways * group.unreported_tokens,
-                fullness=group.fullness(waiting),
+                fullness=group.fullness(gateways),
             )
             candidate.first_token = (
                 situation.wait_seconds(candidate)
@@ -138,9 +178,19 @@ class Router:
         if not candidates:
             raise ValueError("there is no group to choose from")
         policy.score(situation)
-        chosen = min(candidates, key=lambda c: (c.cost, policy.tie_break(c), groups[c.group].turn))
-        new_tokens = situation.new_tokens(chosen)
-        return Decision(policy.name, chosen, candidates, prompt, situation.choices, new_tokens)
+        targets = situation.targets
+        able = [c for c in candidates if c.late <= targets.most_late] or candidates
+        chosen = min(able, key=lambda c: (c.cost, policy.tie_break(c), groups[c.group].turn))
+        return Decision(
+            policy=policy.name,
+            chosen=chosen,
+            candidates=candidates,
+            prompt=prompt,
+            choices=situation.choices,
+            new_tokens=situation.new_tokens(chosen),
+            targets=targets,
+            due=situation.due,
+        )
 
     def sent(self, decision: Decision) -> Flight:
         """Call once for each `Submit` or `Expect`, in the order in which the group gets them."""
@@ -148,7 +198,7 @@ class Router:
         self._turn += 1
         group.turn = self._turn
         flight = group.send(decision)
-        self._policy.sent(flight)
+        self.policy.sent(flight)
         return flight
 
     def prefilled(self, flight: Flight) -> None:
@@ -159,7 +209,7 @@ class Router:
         """The request has ended on its group, in whatever way. Calling it twice is harmless."""
         if flight.active:
             flight.group.finish(flight)
-            self._policy.finished(flight)
+            self.policy.finished(flight)
 
     def _gateways(self) -> float:
         """About how many gateways are sending, judged by this one's share of the reported load.

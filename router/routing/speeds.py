@@ -5,13 +5,12 @@ from dataclasses import dataclass
 from statistics import median
 
 from kvmesh.cluster.index import Match
-from kvmesh.cluster.protocol.messages import Rates
+from kvmesh.cluster.protocol.messages import UNMEASURED_HOST_RATIO, UNMEASURED_REPLY, Rates
 
 # Guesses that stand until the first measurement. Only their ratios affect a choice. They make
 # every transfer look cheaper than a prefill, since one that is never tried is never measured.
 _PREFILL = 10_000.0
 _STEP_TOKENS = 100
-_HOST_RATIO = 8.0
 _DISK_RATIO = 4.0
 _PULL_RATIO = 4.0
 
@@ -25,6 +24,7 @@ class Speeds:
     host: float
     disk: float
     pull: float
+    reply_tokens: float
 
     @classmethod
     def pooled(cls, rates: list[Rates]) -> "Speeds":
@@ -32,9 +32,10 @@ class Speeds:
         return cls(
             step_seconds=_measured(r.step_seconds for r in rates) or _STEP_TOKENS / prefill,
             prefill=prefill,
-            host=_measured(r.host for r in rates) or _HOST_RATIO * prefill,
+            host=_measured(r.host for r in rates) or UNMEASURED_HOST_RATIO * prefill,
             disk=_measured(r.disk for r in rates) or _DISK_RATIO * prefill,
             pull=_measured(r.pull for r in rates) or _PULL_RATIO * prefill,
+            reply_tokens=_measured(r.reply_tokens for r in rates) or UNMEASURED_REPLY,
         )
 
     def promotion_seconds(self, match: Match) -> float:

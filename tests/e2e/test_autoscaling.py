@@ -38,6 +38,7 @@ def server(nodes):
         downscale_delay=6,
         max_num_seqs=2,
         max_waiting=6,
+        first_token_ms=60_000,  # so that only a full queue refuses, however slow the machine
         kv_cache_tokens=4096,
         health_timeout=10,
     )

@@ -19,6 +19,7 @@ from kvmesh.cluster.clock import VirtualClock
 from kvmesh.cluster.protocol.messages import GroupState
 from kvmesh.cluster.protocol.request import Finish, TokenScore
 from kvmesh.worker.cache.blocks import BlockCache
+from kvmesh.worker.cache.meter import Meter
 from kvmesh.worker.cache.sizing import PoolSize
 from kvmesh.worker.cache.work import Demote, Remap, Report
 from kvmesh.worker.sampling.interface import LogitsReturnPolicy, Sampled
@@ -137,6 +138,7 @@ class SymbolicGroup:
         drafting=None,
         draft_model=None,
         seconds=lambda plan: 0.0,
+        warm_up=None,
     ):
         lanes = (*MODELS[model], *DRAFT_MODELS.get(draft_model, ()), HIDDEN_LANE)
         self._own, self._late = range(len(MODELS[model])), range(len(MODELS[model]), len(lanes) - 1)
@@ -150,6 +152,7 @@ class SymbolicGroup:
             Limits(blocks * BLOCK, seqs, step, depth, MOST_DRAFTS if drafting else 0, stages),
             lambda new: [PlainSampler() for _ in new.seqs],
             drafting,
+            Meter(self.clock, warm_up),
         )
         self.counters = self.cache.counters
         self.results = defaultdict(Result)  # by sequence
@@ -165,8 +168,8 @@ class SymbolicGroup:
         self._background = []
         self._launched, self._done = deque(), deque()
 
-    def submit(self, request):
-        seqs = self.scheduler.add(request, {choice: [] for choice in range(request.n)})
+    def submit(self, request, deadline=None):
+        seqs = self.scheduler.add(request, {choice: [] for choice in range(request.n)}, deadline)
         for seq in seqs:
             self._seqs[seq.seq_id] = seq
         return seqs
@@ -354,7 +357,7 @@ class SymbolicGroup:
     def _compute(self, step, result):
         device, meta, start = self._memory[Tier.DEVICE], step.metadata, step.kv_cache.length
         text, end = self._texts[meta.seq_id], start + len(step.input_ids)
-        assert step.position_ids == list(range(start, end))
+        assert list(step.position_ids) == list(range(start, end))
         row, sure = step.kv_cache.row, end - meta.drafts
         ids = [self._last_tokens[row] if token == IN_FLIGHT else token for token in step.input_ids]
         assert ids[: sure - start] == text.tokens[start:sure]

@@ -86,7 +86,7 @@ def one_at_a_time(folder, family, seed, **options):
 def with_prediction(made, reply):
     """With a few tokens changed, left out or added."""
     rng = random.Random(made.sampling.seed)
-    edits = (rng.choices([[token], [99], [], [token, 98]], [12, 1, 1, 1])[0] for token in reply)
+    edits = (rng.choices([[token], [99], [], [token, 98]], [8, 1, 1, 1])[0] for token in reply)
     return replace(made, prediction=[token for edit in edits for token in edit])
 
 

@@ -19,9 +19,7 @@ from kvmesh.worker.cache.writeback import WriteBack
 
 Need = dict[SlotPool, int]  # pages
 
-
-def fits(need: Need) -> bool:
-    return all(pool.available >= pages for pool, pages in need.items())
+_TAIL_SHARE = 1 / 8  # of the prefix before it
 
 
 class BlockCache:
@@ -61,6 +59,14 @@ class BlockCache:
         pool, total = self.device[0], self._sizes[0].blocks
         free, available = (pages * total // pool.total for pages in (pool.free, pool.available))
         return BlockCounts(total, free, available - free, total - available)
+
+    @property
+    def host_tokens(self) -> int:
+        return self._sizes[1].blocks * self.layout.block_size
+
+    def tokens_in(self, pages: int) -> int:
+        """About how many tokens that much of the device pool holds."""
+        return pages * self._sizes[0].blocks * self.layout.block_size // self.device[0].total
 
     def host_blocks(self) -> int:
         pool, total = self.host[0], self._sizes[1].blocks
@@ -107,6 +113,11 @@ class BlockCache:
             need[pool] += slots[lane] * pool.costs[lane]
         return need
 
+    def lacking(self, need: Need, owed: int) -> int:
+        """The pages that are missing for `need`, when others are `owed` some of the main pool's."""
+        main = self.device[0]
+        return max(0, *(n + owed * (pool is main) - pool.available for pool, n in need.items()))
+
     def allocate(self, lane: int) -> int:
         """A device slot for the caller alone. The caller has checked that one is available."""
         pool = self.device[lane]
@@ -130,11 +141,27 @@ class BlockCache:
         return span.device[lane]
 
     def mark_spare(self, hashes: Iterable[bytes], spare: bool) -> None:
-        for span in filter(None, map(self.spans.get, hashes)):
-            span.spare = spare
-            for lane, leases in enumerate(span.leases):
-                for pool in () if leases else self._pools_of(span, lane):
-                    pool.cached.add(span, lane)
+        """A conversation that has moved leaves a short tail here, which must not keep the rest."""
+        spans = [*filter(None, map(self.spans.get, hashes))]
+        for span in spans:
+            span.copied = spare
+            self._rank_anew(span)
+        parents = {span.parent for span in spans}
+        for end in [span for span in spans if spare and span.hash not in parents]:
+            for span in self.spans.short_tails(end, int(_TAIL_SHARE * end.end)):
+                if not any(span.leases):
+                    span.left_after = span.last_used
+                    self._rank_anew(span)
+
+    def mark_awaited(self, span: Span, awaited: bool) -> None:
+        """A span is never evicted before one that continues it, so this keeps a whole prefix."""
+        span.awaited += 1 if awaited else -1
+        self._rank_anew(span)
+
+    def _rank_anew(self, span: Span) -> None:
+        for lane, leases in enumerate(span.leases):
+            for pool in () if leases else self._pools_of(span, lane):
+                pool.cached.add(span, lane)
 
     def mark_passed(self, span: Span, lane: int, passed: bool) -> None:
         if bool(span.passed >> lane & 1) != passed:

@@ -1,8 +1,8 @@
-"""Which cached block goes first. The block cache's tiers and the simulator share this.
+"""Which cached block goes first.
 
 Time is counted in turnovers of the pool, not in seconds, so one rule fits every pool size and
 request rate. A span ranks by when it entered the pool, plus a turnover for each doubling of its
-uses, less two if it is a spare copy. So it is LRU among equals, and any head start runs out.
+uses, less ten if it is a spare copy. So it is LRU among equals, and any head start runs out.
 """
 
 import heapq
@@ -10,7 +10,8 @@ from math import log2
 from typing import Generic, Protocol, TypeVar
 
 _MOST_USES = 256  # so a prefix that has gone cold stays for at most 8 turnovers more than a one-off
-_SPARE_TURNOVERS = 2.0
+_SPARE_TURNOVERS = 10.0  # more than any use earns, as is the next
+_AWAITED_TURNOVERS = 16.0
 _TURNOVER_SECONDS = 300.0  # stands in where there is no pool to count turnovers in
 
 
@@ -22,7 +23,14 @@ class Evictable(Protocol):
     start: int  # its first position
     uses: int  # requests that computed or reused it
     last_used: float  # seconds, on one clock
-    spare: bool  # another group holds it too
+
+    @property
+    def spare(self) -> bool:
+        """Another group holds it too, or has gone on without it."""
+
+    @property
+    def awaited(self) -> int:
+        """By paused streams that will go on from its end."""
 
 
 T = TypeVar("T", bound=Evictable)
@@ -95,6 +103,8 @@ class EvictionOrder(Generic[T]):
 
 def _head_start(span: Evictable, counts_uses: bool = True) -> float:
     """In turnovers, over a span that was used once and has no other copy."""
+    if span.awaited:
+        return _AWAITED_TURNOVERS
     frequency = log2(min(span.uses, _MOST_USES)) if counts_uses and span.uses > 1 else 0.0
     return frequency - _SPARE_TURNOVERS if span.spare else frequency
 

@@ -3,6 +3,8 @@
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
+from msgspec import Struct
+
 from kvmesh.cluster.cache.hashing import PrefixHashes
 from kvmesh.cluster.cache.layout import CacheLayout, LaneKind
 from kvmesh.worker.cache.spans import Span, SpanTable
@@ -11,8 +13,7 @@ from kvmesh.worker.cache.spans import Span, SpanTable
 _WORTH_FETCHING = 8
 
 
-@dataclass(frozen=True, slots=True)
-class CachedRange:
+class CachedRange(Struct, frozen=True, gc=False):
     """Positions [start, end) of a match: all of a span, or the first part of the last one."""
 
     start: int
@@ -133,7 +134,7 @@ class _Chain:
     def __init__(self, layout: CacheLayout, spans: list[Span | None]) -> None:
         self.spans = spans
         self._layout = layout
-        self._held = [span.held if span else 0 for span in spans]
+        self._held = [span.in_memory | span.disk if span else 0 for span in spans]
 
     def _ends(self, count: int) -> range:
         block = self._layout.block_size

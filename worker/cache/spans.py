@@ -11,6 +11,7 @@ from kvmesh.worker.cache.work import BlockRef, SpanInfo
 
 _by_tokens = attrgetter("tokens")
 _SLICE = 64
+_LARGEST_TAIL = 256  # spans
 _NEIGHBOURS = 8  # on each side, in case the nearest have lost their blocks
 
 
@@ -21,6 +22,8 @@ class Span:
     """
 
     __slots__ = (
+        "awaited",
+        "copied",
         "device",
         "disk",
         "end",
@@ -29,13 +32,13 @@ class Span:
         "junction",
         "last_used",
         "leases",
+        "left_after",
         "listed",
         "loading",
         "parent",
         "passed",
         "root",
         "session_id",
-        "spare",
         "start",
         "tokens",
         "uses",
@@ -45,7 +48,10 @@ class Span:
         self.hash, self.parent, self.root = info.hash, info.parent, info.root
         self.start, self.end, self.tokens = info.start, info.start + info.length, info.tokens
         self.session_id = info.session_id
-        self.uses, self.last_used, self.spare = info.uses, info.last_used, False
+        self.uses, self.last_used = info.uses, info.last_used
+        self.copied = False  # another group holds it too
+        self.left_after: float | None = None  # its last use, if its conversation then moved away
+        self.awaited = 0
         self.device = [0] * lanes  # a slot for each lane, or 0
         self.host = [0] * lanes
         self.leases = [0] * lanes
@@ -56,9 +62,18 @@ class Span:
         self.listed = True  # if not, only those who lease it know of it, and it goes with them
 
     @property
+    def spare(self) -> bool:
+        return self.copied or self.left_after == self.last_used
+
+    @property
     def in_memory(self) -> int:
         """The bit mask of the lanes that are on the device or the host."""
-        return sum(1 << n for n, slot in enumerate(self.device) if slot or self.host[n])
+        lanes, lane, host = 0, 0, self.host
+        for slot in self.device:  # every match asks this of every block, so it is kept plain
+            if slot or host[lane]:
+                lanes |= 1 << lane
+            lane += 1  # noqa: SIM113
+        return lanes
 
     @property
     def held(self) -> int:
@@ -86,8 +101,10 @@ class Span:
 
     def record(self) -> SpanRecord:
         places = [Place(lane, Tier.DEVICE, slot) for lane, slot in enumerate(self.device) if slot]
-        places += [Place(lane, Tier.HOST, slot) for lane, slot in enumerate(self.host) if slot]
-        places += [Place(n, Tier.DISK, -1) for n in range(len(self.host)) if self.disk >> n & 1]
+        if any(self.host):
+            places += [Place(lane, Tier.HOST, slot) for lane, slot in enumerate(self.host) if slot]
+        if self.disk:
+            places += [Place(n, Tier.DISK, -1) for n in range(len(self.host)) if self.disk >> n & 1]
         return SpanRecord(
             self.hash, self.parent, self.start, self.end, self.session_id, tuple(places)
         )
@@ -95,10 +112,12 @@ class Span:
 
 def common_tokens(first: bytes, second: bytes) -> int:
     """How many leading tokens two packed sequences share."""
+    if first[:TOKEN_BYTES] != second[:TOKEN_BYTES]:
+        return 0
     size = min(len(first), len(second))
-    difference = int.from_bytes(first[:size], "little") ^ int.from_bytes(second[:size], "little")
-    if not difference:
+    if first[:size] == second[:size]:
         return size // TOKEN_BYTES
+    difference = int.from_bytes(first[:size], "little") ^ int.from_bytes(second[:size], "little")
     return ((difference & -difference).bit_length() - 1) // (8 * TOKEN_BYTES)
 
 
@@ -179,6 +198,19 @@ class SpanTable:
         spans = list(self._spans.values())
         for first in range(0, len(spans), _SLICE):
             yield [s for s in spans[first : first + _SLICE] if self._spans.get(s.hash) is s]
+
+    def short_tails(self, span: Span, tokens: int) -> list[Span]:
+        """The branches after a span that no other group holds, and that end within `tokens`."""
+        found = []
+        for child in self._children.get(span.hash, ())[:_NEIGHBOURS]:
+            branch = [child]
+            for each in branch:
+                if each.copied or each.end > span.end + tokens or len(branch) > _LARGEST_TAIL:
+                    break
+                branch += self._children.get(each.hash, ())[: _LARGEST_TAIL + 1]
+            else:
+                found += branch
+        return found
 
     def closest(self, parent: bytes, tokens: bytes) -> list[tuple[int, Span]]:
         """The children of `parent` that share the most leading tokens with these, and how many."""

@@ -105,6 +105,16 @@ class BlockTable:
         slots = self._lanes[self._hidden].slots
         return slots[0] if slots else 0
 
+    def own_pages(self) -> int:
+        """The room that closing it would make: that of the blocks that nobody else leases."""
+        costs = self._cache.device[0].costs
+        return sum(
+            cost
+            for lane, cost in costs.items()
+            for slot, span in zip(self._lanes[lane].slots, self._lanes[lane].spans, strict=True)
+            if slot and (span is None or span.leases[lane] == 1)
+        )
+
     def reserve(self, start: int, end: int) -> bool:
         """Make positions [start, end) writable. If there is no room, change nothing and say so."""
         if end <= self.writable:

@@ -15,6 +15,7 @@ from kvmesh.cluster.protocol.messages import (
     GroupState,
     Hello,
     Load,
+    Recall,
     Sealed,
     Snapshot,
     SpanRecord,
@@ -23,13 +24,12 @@ from kvmesh.cluster.protocol.messages import (
     Update,
     WantSnapshot,
 )
-from kvmesh.cluster.protocol.request import Delta, Finish, Task
+from kvmesh.cluster.protocol.request import Delta, Finish, GenerateRequest, Task
 from kvmesh.worker.cache.fetch import Transfer
 from kvmesh.worker.cache.scans import Scans
 from kvmesh.worker.engine.disk_view import DiskView
 from kvmesh.worker.engine.prefills import Prefills
 from kvmesh.worker.engine.stream import Connection
-from kvmesh.worker.engine.validation import problem_with
 from kvmesh.worker.scheduler.scheduler import Scheduler
 from kvmesh.worker.scheduler.sequence import BatchSeq
 from kvmesh.worker.transfer.peers.handler import PeerHandler
@@ -72,7 +72,7 @@ class Gateways:
         scans: Scans,
         disk: DiskView,
         peers: PeerHandler,
-        vocab_size: int,
+        problem_with: Callable[[GenerateRequest, dict[int, list[int]]], str | None],
     ) -> None:
         self._scheduler = scheduler
         self._cache = scheduler.cache
@@ -80,7 +80,7 @@ class Gateways:
         self._disk = disk
         self._peers = peers
         self._intakes = peers.intakes
-        self._vocab_size = vocab_size
+        self._problem_with = problem_with
         self._accounts: dict[Connection, _Account] = {}
         self._owners: dict[BatchSeq, _Account] = {}
         self._state = GroupState.READY
@@ -102,6 +102,9 @@ class Gateways:
                 self._intakes.advance(gateway.expected[message.request_id], message.tokens)
             case Cancel():
                 self._cancel(gateway, message.request_id, message.choice)
+            case Recall():
+                for seq in list(gateway.requests.get(message.request_id, {}).values()):
+                    self._give_back(seq, Finish.RECALLED)
             case Copies():
                 self._cache.mark_spare(message.spare, True)
                 self._cache.mark_spare(message.sole, False)
@@ -153,17 +156,19 @@ class Gateways:
     def give_back(self) -> None:
         """End every sequence here, for its gateway to continue on another group."""
         self._accepting = False
-        for seq, gateway in list(self._owners.items()):
-            self._scheduler.end(seq, Finish.MOVED)
-            gateway.deltas.append(Delta(seq.request.request_id, seq.choice, [], Finish.MOVED))
-            self._disown(seq)
+        for seq in list(self._owners):
+            self._give_back(seq, Finish.MOVED)
+
+    def _give_back(self, seq: BatchSeq, finish: Finish) -> None:
+        self._scheduler.end(seq, finish)
+        self._owners[seq].deltas.append(Delta(seq.request.request_id, seq.choice, [], finish))
+        self._disown(seq)
 
     def _submit(self, gateway: _Account, submit: Submit) -> None:
         gateway.submits += 1
         request = submit.request
         outputs = submit.resume or {choice: [] for choice in range(request.n)}
-        context = self._scheduler.limits.max_model_len
-        problem = problem_with(request, outputs, context, self._vocab_size)
+        problem = self._problem_with(request, outputs)
         if not outputs.keys().isdisjoint(gateway.requests.get(request.request_id, ())):
             problem = "this request is already running"
         intake = gateway.expected.pop(request.request_id, None)
@@ -174,7 +179,7 @@ class Gateways:
             for choice in outputs:
                 gateway.deltas.append(Delta(request.request_id, choice, [], finish, error=problem))
             return
-        seqs = self._scheduler.add(request, outputs)
+        seqs = self._scheduler.add(request, outputs, submit.deadline)
         for seq in seqs:
             seq.cleared |= submit.cleared
             self._owners[seq] = gateway

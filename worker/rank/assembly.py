@@ -15,6 +15,7 @@ from kvmesh.cluster.errors import StartupError
 from kvmesh.cluster.model_files.checkpoint import fetch_weights
 from kvmesh.cluster.model_files.draft_files import naming_draft
 from kvmesh.cluster.model_files.watched import ModelFiles
+from kvmesh.worker.cache.meter import WarmUp
 from kvmesh.worker.cache.sizing import PoolShape, PoolSize, SlotCells, page_bytes, slot_costs
 from kvmesh.worker.distributed.axes import Axes
 from kvmesh.worker.distributed.collectives import Collectives, SingleRank
@@ -36,9 +37,8 @@ from kvmesh.worker.models.speculation import (
 from kvmesh.worker.quant.formats import method_of
 from kvmesh.worker.quant.on_load import rounding_name
 from kvmesh.worker.rank import budget, memory
-from kvmesh.worker.sampling.batch import sampling_bytes
+from kvmesh.worker.rank.trial_steps import TrialSteps
 from kvmesh.worker.scheduler.limits import Limits
-from kvmesh.worker.scheduler.plan import DecodeInput, KVCacheHandle, StepMetadata
 from kvmesh.worker.transfer.tiers.device import DeviceStores, slot_cells
 from kvmesh.worker.transfer.tiers.host import host_pages
 from kvmesh.worker.transfer.tiers.shard import CacheShard
@@ -70,6 +70,7 @@ class Assembly:
     block_bytes: int  # of the first lane, over all ranks
     quantization: str | None  # the checkpoint's method, or that of --quantization
     speculation: Speculation | None
+    warm_up: WarmUp
 
 
 def assemble(
@@ -162,6 +163,7 @@ class _Assembler:
         if longest < (config.max_model_len or 0):
             self._progress(f"the KV pool holds {longest} tokens, so no sequence can be longer")
         limits = self._limits(longest, depth)
+        warm_up = self._trial_steps(costs, limits).warm_up(self._all_stages)
         stores, builder = self._stores(pool), self._builder(limits)
 
         def accelerate(forward: Forward) -> Forward:
@@ -188,6 +190,7 @@ class _Assembler:
             block_bytes=self._total(probe.slot_bytes[0])[0],
             quantization=self._quantization,
             speculation=self._speculation,
+            warm_up=warm_up,
         )
 
     def _place(self, layers: int, cuts: tuple[int, ...]) -> Topology:
@@ -208,29 +211,18 @@ class _Assembler:
         )
 
     def _largest_step(self, costs: tuple[int, ...]) -> None:
-        """A full step and a full batch of logits, on scratch blocks, to see what they take."""
-        limits = self._limits(self._context)
+        drafter = self._speculation.model if self._speculation else None
+        mtp = bool(self._speculation and self._speculation.method == "mtp")
+        self._trial_steps(costs, self._limits(self._context)).largest(drafter, mtp)
+
+    def _trial_steps(self, costs: tuple[int, ...], limits: Limits) -> TrialSteps:
         stores, builder = self._stores(PoolSize(costs)), self._builder(limits)
-        inputs = []
-        for first in range(0, self._step_tokens, self._context):
-            length = min(self._context, self._step_tokens - first)
-            cache, positions = KVCacheHandle(builder.scratch_row, 0), list(range(length))
-            inputs.append(
-                DecodeInput("", [0] * length, cache, None, positions, StepMetadata(0), None)
-            )
-        inputs.sort(key=lambda step: len(step.input_ids))
-        batch = builder.batch(inputs)
-        received = None
-        if not self._topology.embeds:
-            received = stores.hidden.rows.new_zeros((self._step_tokens, self._model.hidden_size))
-        hidden = self._model.forward(batch, stores.lanes, received)
-        if not self._topology.predicts:
-            return
-        logits = self._model.logits(hidden[: limits.decode_rows])
-        logits.new_empty(sampling_bytes(*logits.shape), dtype=torch.uint8)
-        if self._speculation and (drafter := self._speculation.model):
-            previous = hidden.clone() if self._speculation.method == "mtp" else None
-            drafter.logits(drafter.forward(batch, stores.lanes, previous)[: limits.max_seqs])
+        return TrialSteps(self._model, self._topology, limits, stores, builder)
+
+    def _all_stages(self, seconds: float) -> float:
+        """A step passes through each stage in turn, and all ranks of a stage take equally long."""
+        (microseconds,) = self._total(round(seconds * 1e6))
+        return microseconds / 1e6 * self._layout.stages / self._placement.size
 
     def _stores(self, size: PoolSize) -> DeviceStores:
         identity = self._topology.identity

@@ -3,9 +3,11 @@
 import secrets
 import threading
 from collections.abc import Sequence
+from functools import partial
 
 from kvmesh.cluster.protocol.messages import ListDisk, ToGroup
 from kvmesh.worker.cache.blocks import BlockCache
+from kvmesh.worker.cache.meter import Meter
 from kvmesh.worker.cache.scans import Scans
 from kvmesh.worker.distributed.placement import Peers, RankPlacement
 from kvmesh.worker.engine.disk_feed import DiskFeed
@@ -16,6 +18,7 @@ from kvmesh.worker.engine.lookups import Lookups
 from kvmesh.worker.engine.loop import Engine
 from kvmesh.worker.engine.messages import FromGateway
 from kvmesh.worker.engine.stream import Connection, StreamServer
+from kvmesh.worker.engine.validation import problem_with
 from kvmesh.worker.executor.executor import Executor
 from kvmesh.worker.executor.stages import Deferred
 from kvmesh.worker.inbox import Inbox
@@ -54,7 +57,8 @@ class Leader:
                 late = range(speculation.first_lane, len(parts.model.lanes))
         pools = parts.device_pool, parts.host_pool
         cache = BlockCache(parts.layout, *pools, saves * bool(catalog), late_lanes=late)
-        scheduler = Scheduler(cache, parts.limits, executor.add, drafting)
+        meter = Meter(cache.clock, parts.warm_up)
+        scheduler = Scheduler(cache, parts.limits, executor.add, drafting, meter)
         scans, lock = Scans(cache.clock), threading.RLock()
         borrowing, lending = Borrowing(cache, inbox, peers), Lending(scheduler, inbox, lock)
         handler = PeerHandler(scheduler, scans, borrowing)
@@ -62,7 +66,9 @@ class Leader:
         self._disk, self._lock = DiskView(scheduler, scans), lock
         self._lookups = Lookups(catalog, cache, inbox) if catalog else None
         self._feed = DiskFeed(catalog, cache, inbox) if catalog else None
-        self.gateways = Gateways(scheduler, scans, self._disk, handler, parts.model.vocab_size)
+        context = parts.limits.max_model_len
+        check = partial(problem_with, context=context, vocab_size=parts.model.vocab_size)
+        self.gateways = Gateways(scheduler, scans, self._disk, handler, check)
         self.engine = Engine(
             scheduler,
             Deferred(executor) if parts.layout.cuts and placement.device == "cpu" else executor,

@@ -10,12 +10,12 @@ is matched again only when that has happened.
 
 from bisect import bisect_left
 from collections import Counter
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from enum import Enum, auto
 
 from kvmesh.cluster.cache.hashing import PrefixHashes
 from kvmesh.cluster.cache.layout import LaneKind
-from kvmesh.worker.cache.blocks import Block, BlockCache, Need, fits
+from kvmesh.worker.cache.blocks import Block, BlockCache, Need
 from kvmesh.worker.cache.fetch import Fetcher
 from kvmesh.worker.cache.match import PrefixMatch
 from kvmesh.worker.cache.meter import Meter, Source
@@ -31,6 +31,7 @@ _MOST_FETCHES = 4
 _LOOKAHEAD = 64
 # How many at the head of the queue have their prefixes promoted before their turn.
 _PROMOTED_EARLY = 8
+_NOTABLE = 1 / 16  # of a waiting sequence
 
 
 class Verdict(Enum):
@@ -52,8 +53,6 @@ def shared_prefix(first: PrefixHashes, second: PrefixHashes) -> int:
 class Admission:
     def __init__(self, cache: BlockCache, fetcher: Fetcher, meter: Meter, chunk: int) -> None:
         self.pulls: list[PrefixHashes] = []  # prompts that are being pulled from peers
-        # A sequence that starts may lease, or compute, what another needs room for.
-        self._starts = 0
         self._cache = cache
         self._fetcher = fetcher
         self._meter = meter
@@ -61,12 +60,18 @@ class Admission:
         self.recurrent = any(rule.kind is LaneKind.STATE for rule in cache.layout.lanes)
 
     def try_start(
-        self, seq: BatchSeq, row: int, prefilling: Sequence[BatchSeq], waiting: Sequence[BatchSeq]
+        self,
+        seq: BatchSeq,
+        row: int,
+        prefilling: Sequence[BatchSeq],
+        waiting: Sequence[BatchSeq],
+        owed: Callable[[], int],
     ) -> Verdict:
+        """`owed` gives the pages that those ahead of it will still take."""
         cache = self._cache
         if self._still_waits(seq):
             return Verdict.LATER
-        if self._still_lacks(seq):
+        if self._still_lacks(seq, owed):
             return Verdict.NO_ROOM
         self.unpin(seq)
         match = cache.match(seq.hashes, seq.reuse_limit)
@@ -81,9 +86,11 @@ class Admission:
                 return Verdict.LATER
             seq.awaits = None
         blocks = list(match.blocks(cache.layout))
-        if not self._has_room(seq, cache.need(blocks, self._new_slots(seq, match))):
+        if not self._has_room(seq, cache.need(blocks, self._new_slots(seq, match)), owed()):
             seq.wait = seq.wait if late else None  # a wait for room is no wait for the prefix
             return Verdict.NO_ROOM
+        if self._begin_pull(seq):
+            return Verdict.LATER
         if missing := [(span, lane) for span, lane in blocks if not span.device[lane]]:
             self._fetch(seq, blocks, missing)
             return Verdict.LATER
@@ -99,17 +106,20 @@ class Admission:
         resume_at = seq.request.resume_at
         seq.table = BlockTable(cache, seq.hashes, match, row, resume_at, seq.checkpoints)
         seq.table.private = seq.cleared
-        self._starts += 1
+        for other in waiting:  # it may lease, or compute, much of what another lacks room for
+            if other.lacks and shared_prefix(seq.hashes, other.hashes) > _NOTABLE * other.known:
+                other.lacks = None
         return Verdict.STARTED
 
-    def promote_early(self, waiting: Sequence[BatchSeq], running: int) -> None:
+    def promote_early(self, waiting: Sequence[BatchSeq], running: Sequence[BatchSeq]) -> None:
         """Fetch the prefixes of sequences whose turn is near, into room that nobody ahead needs."""
         cache, layout = self._cache, self._cache.layout
         if all(seq.promoted for seq in waiting[:_PROMOTED_EARLY]):
             return
-        ahead = [running * (rule.kind is LaneKind.PAGED) for rule in layout.lanes]
+        owed = sum(self.claim(seq) for seq in running if seq.prefilling)
+        ahead = [len(running) * (rule.kind is LaneKind.PAGED) for rule in layout.lanes]
         for seq in waiting[:_PROMOTED_EARLY]:
-            if self._still_lacks(seq, early=True):
+            if self._still_lacks(seq, lambda: owed, early=True):
                 return
             own = slots_to_reach(layout, seq.expected, seq.known, self._chunk)
             ahead = [before + count for before, count in zip(ahead, own, strict=True)]
@@ -117,11 +127,35 @@ class Admission:
                 continue
             if not (seq.cleared or seq.fetches or seq.wait):
                 blocks = list(cache.match(seq.hashes, seq.reuse_limit).blocks(layout))
-                if missing := [(span, lane) for span, lane in blocks if not span.device[lane]]:
-                    if not self._has_room(seq, cache.need(blocks, ahead), early=True):
+                missing = [(span, lane) for span, lane in blocks if not span.device[lane]]
+                if missing or seq.pull:
+                    if not self._has_room(seq, cache.need(blocks, ahead), owed, early=True):
                         return
+                    if self._begin_pull(seq):
+                        continue
+                if missing:
                     self._fetch(seq, blocks, missing)
             seq.promoted = True
+
+    def claim(self, seq: BatchSeq) -> int:
+        """The pages that a sequence will still take for its prompt, which is under way."""
+        cache, have = self._cache, seq.expected
+        if seq.table is not None:
+            have = max(seq.scheduled, seq.table.writable)
+        elif isinstance(seq.awaits, PrefixHashes):
+            spans = filter(None, map(cache.spans.get, seq.hashes.blocks))
+            here = sum(1 for span in spans if span.leases[0] and (span.device[0] or span.loading))
+            have = here * cache.layout.block_size
+        slots = slots_to_reach(cache.layout, min(have, seq.known), seq.known, self._chunk)
+        return sum(slots[lane] * cost for lane, cost in cache.device[0].costs.items())
+
+    def _begin_pull(self, seq: BatchSeq) -> bool:
+        """A pull into a full pool would bring only a part, and the rest would be computed."""
+        pull, seq.pull = seq.pull, None
+        if pull is not None:
+            pull()
+            seq.awaits = next(self._pulls_for(seq, seq.expected), None)
+        return pull is not None and seq.awaits is not None
 
     def unpin(self, seq: BatchSeq) -> None:
         self._cache.release_all(seq.pinned)
@@ -145,17 +179,18 @@ class Admission:
         seq.awaits = None
         return False
 
-    def _has_room(self, seq: BatchSeq, need: Need, early: bool = False) -> bool:
+    def _has_room(self, seq: BatchSeq, need: Need, owed: int, early: bool = False) -> bool:
+        lacking = self._cache.lacking(need, owed)
         # Others' leases can make a need seem larger than the pool, and those end unannounced.
         at_most = {pool: min(pages, pool.total) for pool, pages in need.items()}
-        seq.lacks = None if fits(need) else Shortage(at_most, self._starts, early)
+        seq.lacks = Shortage(at_most, early) if lacking else None
         return seq.lacks is None
 
-    def _still_lacks(self, seq: BatchSeq, early: bool = False) -> bool:
+    def _still_lacks(self, seq: BatchSeq, owed: Callable[[], int], early: bool = False) -> bool:
         """Room to promote early is more than room to start, so the lack of it stops only that."""
         if (lacks := seq.lacks) is None or (lacks.early and not early):
             return False
-        return lacks.starts == self._starts and not fits(lacks.need)
+        return self._cache.lacking(lacks.need, owed()) > 0
 
     def _pulls_for(self, seq: BatchSeq, matched: int) -> Iterator[PrefixHashes]:
         enough = matched + WORTH_WAITING

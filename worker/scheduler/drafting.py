@@ -8,7 +8,7 @@ from kvmesh.worker.scheduler.sequence import BatchSeq
 
 class Drafting:
     def waiting(self, running: Sequence[BatchSeq]) -> Container[BatchSeq]:
-        """With steps in flight: the sequences that sit out the next, to have drafts after it."""
+        """The sequences that sit out the next step, to have drafts in a later one."""
         return ()
 
     def propose(

@@ -36,7 +36,7 @@ def add_drafts(seq: BatchSeq, given: DecodeInput, drafts: Sequence[int]) -> None
     if not (count := table.reserve_drafts(start, len(drafts))):
         return
     given.input_ids += drafts[:count]
-    given.position_ids += range(start, start + count)
+    given.position_ids = range(start - 1, start + count)
     given.recurrent_state, given.metadata.drafts, seq.verifying = table.state, count, True
     if drafts[0] == DRAFTED:
         given.metadata.unseen = seq.tokens(table.late.take(seq.scheduled), seq.scheduled)
@@ -65,7 +65,7 @@ def prefill_input(seq: BatchSeq, budget: int) -> DecodeInput | None:
         input_ids=seq.tokens(start, end),
         kv_cache=KVCacheHandle(table.row, start),
         recurrent_state=table.state,
-        position_ids=[*range(start, end)],
+        position_ids=range(start, end),
         metadata=metadata,
         logits_policy=seq.sampler.policy if samples else None,
     )

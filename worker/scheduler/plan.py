@@ -3,6 +3,8 @@
 Ranks get a request's prompt once, in `StepPlan.added`, and after that only differences.
 """
 
+from collections.abc import Sequence
+
 from msgspec import Struct, field
 
 from kvmesh.cluster.protocol.request import SamplingParams, TokenScore
@@ -40,7 +42,7 @@ class DecodeInput(Struct, array_like=True, gc=False):
     input_ids: list[int]
     kv_cache: KVCacheHandle
     recurrent_state: RecurrentStateHandle | None
-    position_ids: list[int]
+    position_ids: Sequence[int]
     metadata: StepMetadata
     logits_policy: LogitsReturnPolicy | None  # None if the step samples no token for it
 

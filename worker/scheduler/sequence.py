@@ -1,13 +1,14 @@
 """One choice of one request, as the scheduler sees it."""
 
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 
 from kvmesh.cluster.cache.hashing import PrefixHashes
 from kvmesh.cluster.protocol.request import Finish, GenerateRequest, TokenScore
 from kvmesh.worker.cache.blocks import Block, Need
 from kvmesh.worker.cache.meter import Source
+from kvmesh.worker.cache.spans import Span
 from kvmesh.worker.cache.table import BlockTable
 from kvmesh.worker.sampling.interface import Sampler, Stage
 
@@ -26,8 +27,19 @@ class Shortage:
     """The room that a waiting sequence did not find."""
 
     need: Need
-    starts: int  # how many sequences had started by then
     early: bool  # it was to promote its prefix, not to start
+
+
+@dataclass(slots=True)
+class Due:
+    """A sequence's `Deadline`, on its group's clock."""
+
+    at: float  # of its next token
+    token_seconds: float
+    last_resort: float
+    pauses: bool
+    urgent_at: float = 0.0  # while it waits: from then on, streams pause to make room for it
+    lets_pass: bool = True  # until then, those that find room may start before it
 
 
 @dataclass(eq=False, slots=True)
@@ -49,11 +61,13 @@ class BatchSeq:
     logits_idx: int = -1  # its row in the logits of its latest step in flight
     finish: Finish | None = None
     stop_tokens: frozenset[int] = frozenset()
+    due: Due | None = None
 
     table: BlockTable | None = None  # from its start until its last step has been collected
     in_flight: int = 0  # its steps that are not committed yet
     scheduled: int = 0  # the next KV position after those
     verifying: bool = False  # its step in flight has drafts, so where it goes on is not known yet
+    yielding: bool = False  # it gets no more steps, and is preempted when it has none in flight
     prefilling: bool = False  # it runs, and the tokens that it started with are not all computed
     checkpoints: set[int] = field(default_factory=set)  # positions that others will go on from
     cached_tokens: int | None = None  # set when it first runs
@@ -67,6 +81,8 @@ class BatchSeq:
     fetched: list[Counter[Source]] = field(default_factory=list)  # tokens, for each fetch
     fetches: int = 0
     wait: PrefixWait | None = None
+    pull: Callable[[], None] | None = None  # begins the pull of its prefix, once there is room
+    paused_at: Span | None = None  # the last span of a stream that pauses
     # What its last match found, so that it is not matched again until that may have changed:
     awaits: "PrefixHashes | BatchSeq | None" = None  # the pull or the sequence with its prefix
     lacks: Shortage | None = None
@@ -105,4 +121,6 @@ class BatchSeq:
         prompt = self.request.prompt
         if start >= len(prompt):
             return self.out[start - len(prompt) : end - len(prompt)]
-        return prompt[start:end] + self.out[: max(0, end - len(prompt))]
+        tokens = prompt[start:end]
+        tokens.extend(self.out[: max(0, end - len(prompt))])
+        return tokens

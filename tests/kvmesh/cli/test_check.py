@@ -23,6 +23,7 @@ from kvmesh.worker.kernels.reference import TorchKernels
 from kvmesh.worker.models import inspect_model, load_model
 from kvmesh.worker.models.stages import cuts_of
 from kvmesh.worker.rank.assembly import assemble
+from kvmesh.worker.rank.trial_steps import TrialSteps
 from tests.support.checkpoints import tiny_checkpoint
 from tests.support.drafts import with_draft_head
 from tests.support.hub import mock_hub
@@ -105,7 +106,8 @@ def assert_foretold(folder, settings):
         flags = [f"--{name}={value}" for name, value in settings.items()]
         told = check(folder, "--device=cpu", *flags)["layouts"][0]
         free.return_value = FREE - told["weight_bytes"]
-        real = assemble(config, placement, CPU, 1, Axes(), lambda *_: None)
+        with mock.patch.object(TrialSteps, "warm_up"):  # a model may keep a step's activations
+            real = assemble(config, placement, CPU, 1, Axes(), lambda *_: None)
     assert told["weight_bytes"] == _held_bytes(real.model)
     assert told["cache_bytes"] == real.pool_bytes
     assert told["cache_tokens"] == real.device_pool.blocks * config.block_size

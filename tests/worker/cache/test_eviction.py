@@ -17,6 +17,7 @@ class Span:
     uses: int = 1
     last_used: float = 0.0
     spare: bool = False
+    awaited: int = 0
 
 
 def filled(*spans):

@@ -9,7 +9,7 @@ from kvmesh.cluster.cache.hashing import PrefixHashes, root_hash
 from kvmesh.cluster.cache.key import NO_KEY, CacheKey
 from kvmesh.cluster.index import BlockIndex, Prompt
 from kvmesh.cluster.protocol.messages import Counters, Snapshot, Update
-from kvmesh.cluster.protocol.request import Finish
+from kvmesh.cluster.protocol.request import Deadline, Finish
 from kvmesh.worker.scheduler.plan import DRAFTED, IN_FLIGHT
 from tests.support.groups import request
 from tests.support.symbolic import (
@@ -54,7 +54,7 @@ def guesser(seed, modelled):
     return Scripted(guess, lambda: rng.random() < 0.5)
 
 
-def churn(model, seed, between_steps=lambda group: None, **options):
+def churn(model, seed, between_steps=lambda group: None, deadline=lambda: None, **options):
     rng = random.Random(seed)
     blocks = rng.choice([4, 9, 20, 60])
     group = SymbolicGroup(
@@ -71,7 +71,7 @@ def churn(model, seed, between_steps=lambda group: None, **options):
     history, seqs = [[]], []
     for _ in range(120):
         for _ in range(rng.choice([0, 0, 0, 0, 0, 1, 3])):
-            seqs += group.submit(random_request(rng, history, min(blocks, 12) * BLOCK))
+            seqs += group.submit(random_request(rng, history, min(blocks, 12) * BLOCK), deadline())
         if seqs and rng.random() < 0.1:
             group.cancel(rng.choice(seqs[-8:]))
         if rng.random() < 0.01:
@@ -114,6 +114,30 @@ def test_answers_are_right_and_nothing_leaks(model, depth, drafts):
     assert (seen.draft_tokens > seen.accepted_draft_tokens > 0) == bool(drafts)
     assert seen.preemptions and seen.pending_logit_hits and seen.evictions
     assert seen.host_hit_tokens and seen.disk_hit_tokens and seen.failed_transfers
+
+
+@pytest.mark.parametrize("model", MODELS)
+@pytest.mark.parametrize(("depth", "drafts"), [(1, None), (3, None), (1, "text"), (2, "mixed")])
+def test_deadlines_and_pauses_change_no_answer_and_leak_nothing(model, depth, drafts):
+    pauses = 0
+    for seed in range(12):
+        rng = random.Random(seed)
+
+        def deadline(rng=rng):
+            first = rng.choice([-1, 0.02, 0.2, 30])
+            return Deadline(first, rng.choice([0.001, 2]), first + rng.choice([0.1, 60]))
+
+        options = {"drafting": drafts and guesser(seed, drafts != "text"), "draft_model": drafts}
+        group, seqs, _ = churn(model, seed, deadline=deadline, depth=depth, **options)
+        group.audit_at_rest()
+        assert not any(span.awaited for span in group.spans())
+        pauses += group.counters.pauses
+        for seq in seqs:
+            tokens, expected = group.results[seq].tokens, expected_output(seq.request, seq.choice)
+            assert tokens == (
+                expected[: len(tokens)] if seq.finish is Finish.CANCELLED else expected
+            )
+    assert pauses
 
 
 @pytest.mark.parametrize("model", MODELS)

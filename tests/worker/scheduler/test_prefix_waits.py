@@ -49,10 +49,9 @@ def test_another_sequence_that_gets_no_further(monkeypatch):
     group = SymbolicGroup(step=BLOCK)
     (stuck,) = group.submit(request(PROMPT))
     group.step()
-    reserve = group.scheduler._reserve
-    monkeypatch.setattr(
-        group.scheduler, "_reserve", lambda seq, step: seq is stuck or reserve(seq, step)
-    )
+    filling = group.scheduler._filling
+    reserve = filling._reserve
+    monkeypatch.setattr(filling, "_reserve", lambda seq, step: seq is stuck or reserve(seq, step))
     assert waits_then_computes(group).cached_tokens == BLOCK
 
 

@@ -177,6 +177,16 @@ def test_a_spare_copy_is_evicted_before_an_older_last_copy():
     assert (match(group, sole).matched_len, match(group, spare).matched_len) == (2 * B, 0)
 
 
+@pytest.mark.parametrize(("tail", "goes"), [(B, True), (4 * B, False)])
+def test_a_conversation_that_has_moved_away_goes_with_its_short_tail(tail, goes):
+    group, older, moved = SymbolicGroup(blocks=24 + tail // B), text(0, 8 * B), text(1, 16 * B)
+    group.run(request(older))
+    group.run(request(moved + text(2, tail)))
+    group.cache.mark_spare([part.span.hash for part in match(group, moved).kv_caches], True)
+    group.run(request(text(3, 8 * B)))
+    assert match(group, older).matched_len == (8 * B if goes else 0)
+
+
 def test_the_device_and_host_tiers_add_up():
     group, prompts = SymbolicGroup(blocks=4, host=8), [text(n, 2 * B) for n in range(6)]
     for prompt in prompts:

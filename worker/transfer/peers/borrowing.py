@@ -5,10 +5,11 @@ only if the loan still stands at the end. Any failure just means computing them 
 """
 
 import logging
+import threading
 from collections import Counter
 from collections.abc import Sequence
 from contextlib import suppress
-from typing import Any, TypeVar, cast
+from typing import Any, Protocol, TypeVar, cast
 
 import msgspec
 
@@ -36,8 +37,15 @@ T = TypeVar("T")
 _SPANS_A_LOAN = 256
 
 
+class Puller(Protocol):
+    def begin_pull(
+        self, peer: str, borrow: Borrow, gained: list[Counter[Source]], afterwards: Sequence[object]
+    ) -> None:
+        """For the loop. However the pull goes, the loop then gets the messages `afterwards`."""
+
+
 class Borrowing:
-    """Its methods block, and are called off the loop. They change the cache only by messages."""
+    """A `Puller`. Its other methods block, off the loop, and change the cache only by messages."""
 
     def __init__(self, cache: BlockCache, inbox: Inbox, peers: Peers) -> None:
         self._cache = cache
@@ -56,19 +64,18 @@ class Borrowing:
             log.warning("group %s did not answer: %r", peer, error)
             return None
 
-    def pull_prefix(
-        self,
-        peer: str,
-        borrow: Borrow,
-        gained: list[Counter[Source]],
-        clears: int,
-        afterwards: Sequence[object],
+    def begin_pull(
+        self, peer: str, borrow: Borrow, gained: list[Counter[Source]], afterwards: Sequence[object]
     ) -> None:
-        """However it goes, the loop then gets the messages `afterwards`."""
-        with suppress(EngineStopped):
-            self._borrow(peer, borrow, gained, clears)
-        for message in afterwards:
-            self._inbox.put(message)
+        clears = self._cache.clears
+
+        def pull() -> None:
+            with suppress(EngineStopped):
+                self._borrow(peer, borrow, gained, clears)
+            for message in afterwards:
+                self._inbox.put(message)
+
+        threading.Thread(target=pull, name="kvmesh-pull", daemon=True).start()
 
     def adopt(
         self, peer: str, offers: Sequence[Offer], most: int | None, displace: bool, seconds: float
@@ -96,7 +103,7 @@ class Borrowing:
             self._inbox.put(PullRefused())
             return False
         lender = Lender(peer, loan.ranks, loan.milestone, deadline - self._now(), loan.cuts)
-        transfer = self._inbox.ask(BeginPull(loan.blocks, lender, clears))
+        transfer = self._inbox.ask(BeginPull(loan.blocks, lender, clears, bool(borrow.tokens)))
         stood = bool(self.ask(peer, GiveBack(loan.id), bool, max(1.0, deadline - self._now())))
         self._inbox.ask(FinishPull(transfer, stood, gained))
         return stood and not transfer.failed

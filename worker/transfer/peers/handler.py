@@ -1,13 +1,13 @@
 """The loop's part in pulls, loans and hand-offs: all that touches the cache or the scheduler."""
 
-import threading
+from functools import partial
 
 from kvmesh.worker.cache.scans import Scans
 from kvmesh.worker.scheduler.admission import WORTH_WAITING, shared_prefix
 from kvmesh.worker.scheduler.scheduler import Scheduler
 from kvmesh.worker.scheduler.sequence import BatchSeq
 from kvmesh.worker.transfer.peers import offers
-from kvmesh.worker.transfer.peers.borrowing import Borrowing
+from kvmesh.worker.transfer.peers.borrowing import Puller
 from kvmesh.worker.transfer.peers.intakes import IntakePulled, Intakes
 from kvmesh.worker.transfer.peers.messages import (
     BeginPull,
@@ -23,7 +23,7 @@ from kvmesh.worker.transfer.peers.protocol import Borrow
 
 
 class PeerHandler:
-    def __init__(self, scheduler: Scheduler, scans: Scans, borrowing: Borrowing) -> None:
+    def __init__(self, scheduler: Scheduler, scans: Scans, borrowing: Puller) -> None:
         self._scheduler = scheduler
         self._cache = scheduler.cache
         self._scans = scans
@@ -31,7 +31,10 @@ class PeerHandler:
         self.intakes = Intakes(scheduler, borrowing)
 
     def pull_prefix(self, seq: BatchSeq, peer: str) -> None:
-        """Start to pull a waiting sequence's prefix, unless that is under way or not worth it."""
+        """Pull a waiting sequence's prefix once there is room, unless that is not worth it."""
+        seq.pull = partial(self._pull, seq, peer)
+
+    def _pull(self, seq: BatchSeq, peer: str) -> None:
         cache, pulls, have = self._cache, self._scheduler.admission.pulls, seq.expected
         enough = have + WORTH_WAITING
         if seq.known < enough or seq.reuse_limit is not None or seq.cleared:
@@ -44,12 +47,8 @@ class PeerHandler:
         # What we have of the prefix must not be evicted to make room for the rest of it.
         ours = list(cache.match(prompt).blocks(cache.layout))
         cache.lease_all(ours)
-        threading.Thread(
-            target=self._borrowing.pull_prefix,
-            args=(peer, borrow, seq.fetched, cache.clears, [Release(ours), PrefixPulled(prompt)]),
-            name="kvmesh-pull",
-            daemon=True,
-        ).start()
+        afterwards = [Release(ours), PrefixPulled(prompt)]
+        self._borrowing.begin_pull(peer, borrow, seq.fetched, afterwards)
 
     def handle(self, message: object) -> None:
         cache, scheduler = self._cache, self._scheduler
@@ -58,7 +57,8 @@ class PeerHandler:
                 cache.release_all(message.blocks)
             case BeginPull():
                 cleared = cache.clearing or cache.clears != message.clears
-                blocks, spare = [] if cleared else message.blocks, len(scheduler.running)
+                blocks = [] if cleared else message.blocks
+                spare = 0 if message.admitted else len(scheduler.running)
                 scheduler.fetcher.pull(blocks, message.lender, spare, message.reply.set_result)
             case FinishPull():
                 scheduler.fetcher.finish(message.transfer, message.valid)

@@ -3,9 +3,10 @@
 Only what decoding will need is asked for, and only if it is missing here: so no window that the
 prompt leaves behind, and no recurrent state but the last. What has come is leased, until some
 sequence lacks room. The prefill group keeps it all, so the last pull makes up for any loss.
+
+The text of a stream that is about to migrate here comes the same way.
 """
 
-import threading
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
@@ -18,7 +19,7 @@ from kvmesh.worker.cache.blocks import Block
 from kvmesh.worker.cache.meter import Source
 from kvmesh.worker.scheduler.scheduler import Scheduler
 from kvmesh.worker.scheduler.sequence import BatchSeq
-from kvmesh.worker.transfer.peers.borrowing import Borrowing
+from kvmesh.worker.transfer.peers.borrowing import Puller
 from kvmesh.worker.transfer.peers.protocol import Borrow
 
 
@@ -31,6 +32,7 @@ class Intake:
     choices: int
     sealed: int  # tokens that the source has
     cleared: bool
+    migrating: bool
     asked: int = 0  # `sealed` when its latest pull began
     leased: list[Block] = field(default_factory=list)
     seqs: Sequence[BatchSeq] = ()  # once the request has come
@@ -47,7 +49,7 @@ class IntakePulled:
 class Intakes:
     """Its methods run on the loop."""
 
-    def __init__(self, scheduler: Scheduler, borrowing: Borrowing) -> None:
+    def __init__(self, scheduler: Scheduler, borrowing: Puller) -> None:
         self._scheduler = scheduler
         self._cache = scheduler.cache
         self._borrowing = borrowing
@@ -66,7 +68,7 @@ class Intakes:
         root = root_hash(layout.format.fingerprint, expect.cache_key)
         prompt = PrefixHashes(root, expect.prompt, layout.block_size)
         cleared = any(each in (None, root) for each in self._cache.clearing)
-        intake = Intake(expect.source, prompt, expect.choices, 0, cleared)
+        intake = Intake(expect.source, prompt, expect.choices, 0, cleared, expect.migrating)
         self._intakes.append(intake)
         self._lease(intake)
         self.advance(intake, expect.sealed)
@@ -105,7 +107,7 @@ class Intakes:
 
     def pulled(self, message: IntakePulled) -> None:
         intake, counters = message.intake, self._cache.counters
-        tokens = sum(gained.total() for gained in message.gained)
+        tokens = 0 if intake.migrating else sum(gained.total() for gained in message.gained)
         counters.handover_tokens += tokens
         counters.early_handover_tokens += tokens * message.early
         del self._pulling[intake.source]
@@ -152,12 +154,7 @@ class Intakes:
         seconds = self._scheduler.meter.patience(len(spans) * cache.layout.block_size)
         borrow = Borrow(cache.layout.format, seconds, spans=spans)
         done = IntakePulled(intake, [], early=not intake.awaited)
-        threading.Thread(
-            target=self._borrowing.pull_prefix,
-            args=(intake.source, borrow, done.gained, cache.clears, [done]),
-            name="kvmesh-intake",
-            daemon=True,
-        ).start()
+        self._borrowing.begin_pull(intake.source, borrow, done.gained, [done])
 
     def _needed(self, prompt: PrefixHashes, until: int) -> Iterator[tuple[bytes, int]]:
         """The hash of each span before `until`, with the lanes of it that decoding starts from."""

@@ -5,7 +5,7 @@ from contextlib import AbstractContextManager
 from itertools import count
 
 from kvmesh.cluster.cache.hashing import PrefixHashes
-from kvmesh.worker.cache.blocks import Block
+from kvmesh.worker.cache.blocks import Block, BlockCache
 from kvmesh.worker.inbox import Inbox
 from kvmesh.worker.scheduler.scheduler import Scheduler
 from kvmesh.worker.transfer.peers.messages import Release
@@ -32,7 +32,7 @@ class Lending:
         cache = self._cache
         prompt = PrefixHashes(borrow.root, borrow.tokens, cache.layout.block_size)
         with self._cache_lock:
-            blocks = self._find(borrow, prompt) if borrow.format == cache.layout.format else []
+            blocks = lendable(cache, borrow, prompt) if borrow.format == cache.layout.format else []
             cache.lease_all(blocks)
             places = [span.nearest(lane) for span, lane in blocks]
             milestone, layout = self._scheduler.milestone, cache.layout
@@ -52,12 +52,13 @@ class Lending:
         self._inbox.put(Release(blocks))
         return True
 
-    def _find(self, borrow: Borrow, prompt: PrefixHashes) -> list[Block]:
-        cache, lanes = self._cache, range(len(self._cache.layout.lanes))
-        blocks: list[Block] = []
-        if len(prompt) and (match := cache.match(prompt)).matched_len > borrow.have:
-            blocks = [block for block in match.blocks(cache.layout) if block[0].end > borrow.have]
-        for span_hash, wanted in borrow.spans:
-            if span := cache.spans.get(span_hash):
-                blocks += [(span, n) for n in lanes if (span.in_memory & wanted) >> n & 1]
-        return blocks
+
+def lendable(cache: BlockCache, borrow: Borrow, prompt: PrefixHashes) -> list[Block]:
+    """`prompt` has the hashes of the tokens that are asked for."""
+    lanes, blocks = range(len(cache.layout.lanes)), []
+    if len(prompt) and (match := cache.match(prompt)).matched_len > borrow.have:
+        blocks = [block for block in match.blocks(cache.layout) if block[0].end > borrow.have]
+    for span_hash, wanted in borrow.spans:
+        if span := cache.spans.get(span_hash):
+            blocks += [(span, n) for n in lanes if (span.in_memory & wanted) >> n & 1]
+    return blocks

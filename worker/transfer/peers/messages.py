@@ -25,6 +25,7 @@ class BeginPull(Query[Transfer]):
     blocks: list[BlockRef]
     lender: Lender
     clears: int  # the cache's count when the pull was decided on; it must undo no clear since
+    admitted: bool  # room was found for its sequence, so it need leave none for the others
 
 
 @dataclass(eq=False)

@@ -1,6 +1,6 @@
 """What one group's rank 0 asks of another's, through `Peers`. A transport carries the blocks."""
 
-from typing import Annotated
+from typing import Annotated, ClassVar
 
 import msgspec
 from msgspec import Meta, Struct
@@ -50,6 +50,7 @@ class Offer(Struct, array_like=True, gc=False):
     last_used: float
     lanes: int  # the bit mask of those that are in memory
     spare: bool = False
+    awaited: ClassVar[int] = 0  # a paused stream does not come with its blocks
 
 
 class ListOffers(_Request):
