@@ -127,9 +127,7 @@ class Counters(Struct):
     generated_tokens: int = 0
     pending_logit_hits: int = 0
     preemptions: int = 0
-    pauses: int = (
-        0  # apart from those: streams that were ahead of their deadlines and kept their blocks
-    )
+    pauses: int = 0  # apart from those: streams that were ahead, and kept their blocks
     evictions: int = 0  # blocks that left the device
     device_hit_tokens: int = 0  # cached prompt tokens, by where they were found
     host_hit_tokens: int = 0

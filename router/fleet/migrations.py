@@ -32,16 +32,14 @@ class Migrations:
 
     def begin(self, attempt: Attempt, decision: Decision, now: float) -> None:
         source, target = attempt.member, self._registry.members[decision.group]
-        blocks, holders = (
-            decision.prompt.hashes(source.info.layout).blocks,
-            self._registry.index.holders,
-        )
-        sealed = min(len(blocks), (decision.prompt_len - 1) // source.info.layout.block_size)
+        layout, holders = source.info.layout, self._registry.index.holders
+        blocks = decision.prompt.hashes(layout).blocks
+        sealed = min(len(blocks), (decision.prompt_len - 1) // layout.block_size)
         while sealed and source.id not in holders(blocks[sealed - 1]):
             sealed -= 1
         if not sealed:
             return
-        generation, tokens = attempt.active.generation, sealed * source.info.layout.block_size
+        generation, tokens = attempt.active.generation, sealed * layout.block_size
         text, key = generation.known_tokens(), generation.request.cache_key
         target.send(Expect(attempt.wire_id, text, key, 1, source.id, tokens, migrating=True))
         flight = self._registry.router.sent(replace(decision, new_tokens=0, handed=True))

@@ -6,7 +6,7 @@ from kvmesh.router.routing.policies import create_policy
 from kvmesh.router.routing.policy import Policy
 from kvmesh.router.routing.router import Router
 from kvmesh.router.routing.split import Fallback, Split
-from kvmesh.router.routing.targets import Targets, TargetSettings
+from kvmesh.router.routing.targets import TargetSettings
 
 __all__ = [
     "Candidate",
@@ -17,6 +17,5 @@ __all__ = [
     "Router",
     "Split",
     "TargetSettings",
-    "Targets",
     "create_policy",
 ]

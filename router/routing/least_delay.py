@@ -14,6 +14,7 @@ from dataclasses import dataclass
 
 from kvmesh.cluster.cache.format import CacheFormat
 from kvmesh.cluster.index import NO_MATCH
+from kvmesh.cluster.protocol.messages import UNMEASURED_REPLY
 from kvmesh.router.routing.decision import Candidate
 from kvmesh.router.routing.forecast import forecast
 from kvmesh.router.routing.policy import Policy, Situation
@@ -28,8 +29,6 @@ _MEMORY_WEIGHT = 4.0
 _COPY_WEIGHT = 6.0
 _COMPARABLE_REQUESTS = 2
 _COMPARABLE_FULLNESS = 0.03
-# A reply's length is unknown, and `max_tokens` is mostly far above it.
-_TYPICAL_OUTPUT = 128
 # Decoding a token costs one token's prefill, and as much again for each this many of context.
 _CONTEXT_PER_PREFILL_TOKEN = 600
 # Whole blocks that make up less of a prompt than this are a common opening, not a conversation.
@@ -48,7 +47,8 @@ class LeastDelay(Policy):
     def score(self, situation: Situation) -> None:
         candidates, speeds, length = situation.candidates, situation.speeds, situation.prompt_len
         sources = _sources(situation) if self.pulls else {}
-        output = min(situation.max_tokens or _TYPICAL_OUTPUT, _TYPICAL_OUTPUT) * situation.choices
+        # A reply's length is unknown, and `max_tokens` is mostly far above it.
+        output = min(situation.max_tokens or UNMEASURED_REPLY, UNMEASURED_REPLY) * situation.choices
         decode_tokens = output * (1 + length / _CONTEXT_PER_PREFILL_TOKEN)
         crowding = STREAM_WEIGHT * decode_tokens / speeds.prefill
         if any(2 * match.matched_len > length for match in situation.matches.values()):
