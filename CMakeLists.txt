@@ -30,6 +30,7 @@ nanobind_add_module(_native NOMINSIZE NB_SUPPRESS_WARNINGS
   csrc/ops/delta.cpp
   csrc/ops/experts.cpp
   csrc/ops/linear.cpp
+  csrc/ops/low_rank.cpp
   csrc/ops/panels.cpp
   csrc/ops/pointwise.cpp
   csrc/ops/quantize.cpp

@@ -29,6 +29,7 @@ from kvmesh.cluster.protocol.request import Delta, Finish, GenerateRequest
 from kvmesh.router.backend import ModelLimits
 from kvmesh.router.endpoints import add_routes
 from kvmesh.router.pipeline.service import ServiceLoader
+from tests.support.scripted import catalog_of
 
 TOKENS, ROUNDS = 5000, 5
 PROSE = (Path(__file__).parents[1] / "LICENSE").read_text().split()
@@ -118,8 +119,8 @@ async def main() -> None:
     backend, plain, parsing = Instant(output), FastAPI(), FastAPI()
     usual = ServiceLoader().load(folder, backend, ServeConfig())
     with_tools = ServiceLoader().load(folder, backend, ServeConfig(chat_template=TEMPLATE))
-    add_routes(plain, lambda: usual)
-    add_routes(parsing, lambda: with_tools)
+    add_routes(plain, catalog_of(usual))
+    add_routes(parsing, catalog_of(with_tools))
     add_usual_route(plain, tokenizer, output)
     gc.freeze()  # as the ingress does
 

@@ -21,7 +21,8 @@ from benchmarks.cpu.loads import WARM_UP, Limits, Load, Prompts, Shape
 from benchmarks.cpu.peers import LLAMA_CPP, OPENVINO, WIDTHS, Peer, Setting
 from benchmarks.cpu.serving import serving
 from benchmarks.spread import spread
-from kvmesh.cluster.config.serve import DEFAULT_MODEL, ServeConfig
+from kvmesh.cluster.config.model import DEFAULT_MODEL
+from kvmesh.cluster.config.serve import ServeConfig
 from kvmesh.cluster.model_files.checkpoint import fetch_metadata, fetch_weights
 
 LOADS = (

@@ -18,7 +18,8 @@ from benchmarks.cpu import machine
 from benchmarks.cpu.loads import WARM_UP, Load, Prompts, Shape
 from benchmarks.cpu.serving import Server, serving
 from benchmarks.spread import spread
-from kvmesh.cluster.config.serve import DEFAULT_MODEL, ServeConfig
+from kvmesh.cluster.config.model import DEFAULT_MODEL
+from kvmesh.cluster.config.serve import ServeConfig
 from kvmesh.cluster.model_files.checkpoint import fetch_metadata
 from kvmesh.worker.serve.cores import usable_cores
 

@@ -14,7 +14,7 @@ from typing import Any
 from kvmesh.cluster.cache.format import CacheFormat
 from kvmesh.cluster.cache.identity import CacheRepresentation
 from kvmesh.cluster.cache.layout import HIDDEN_LANE, CacheLayout, Lane, LaneKind
-from kvmesh.cluster.config.serve import GroupSettings
+from kvmesh.cluster.config.group import GroupSettings
 from kvmesh.cluster.model_files.model_text import ModelText
 from kvmesh.cluster.model_files.served_model import ServedModel
 from kvmesh.cluster.protocol.messages import (

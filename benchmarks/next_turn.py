@@ -21,7 +21,7 @@ from fastapi import FastAPI
 
 from benchmarks.api import PROSE
 from kvmesh.cluster.config.serve import ServeConfig
-from kvmesh.router.gateway import create_gateway
+from kvmesh.router.gateway import Gateway
 
 PATHS = {
     "chat completions": ("/v1/chat/completions", "messages", {"max_tokens": 1}),
@@ -105,7 +105,7 @@ def main() -> None:
     config = ServeConfig(model=str(folder), dtype="float32", kv_cache_tokens=2 * context)
 
     async def serve(directory: StaticDirectory) -> None:
-        gateway = create_gateway(config, directory)
+        gateway = Gateway(config, directory)
         await gateway.start()
         gc.freeze()  # as the ingress does
         try:

@@ -18,7 +18,7 @@ import aiohttp
 
 import kvmesh
 from benchmarks.plain import NO_DRAFTS
-from kvmesh.cluster.config.serve import DEFAULT_MODEL
+from kvmesh.cluster.config.model import DEFAULT_MODEL
 
 BATCH = 16
 PROMPT_TOKENS = 128

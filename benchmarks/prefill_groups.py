@@ -21,7 +21,7 @@ from numpy import percentile
 
 import kvmesh
 from benchmarks.plain import NO_DRAFTS
-from kvmesh.cluster.config.serve import DEFAULT_MODEL
+from kvmesh.cluster.config.model import DEFAULT_MODEL
 
 PLAIN, SPLIT = "2 plain groups", "1 prefill + 1 decode"
 SETUPS = {PLAIN: {"replicas": 2}, SPLIT: {"replicas": 1, "prefill_replicas": 1}}

@@ -23,7 +23,8 @@ import numpy as np
 import psutil
 from transformers import AutoConfig
 
-from kvmesh.cluster.config.serve import DEFAULT_MODEL, ServeConfig
+from kvmesh.cluster.config.model import DEFAULT_MODEL
+from kvmesh.cluster.config.serve import ServeConfig
 from kvmesh.cluster.protocol.messages import Clear, Cleared, Submit
 from tests.support.groups import Client, Group, request, running_group
 

@@ -13,7 +13,8 @@ from benchmarks.cpu.loads import WARM_UP, Shape
 from benchmarks.cpu.serving import serving
 from benchmarks.cpu_peers import LOADS
 from benchmarks.spread import spread
-from kvmesh.cluster.config.serve import DEFAULT_MODEL, ServeConfig
+from kvmesh.cluster.config.model import DEFAULT_MODEL
+from kvmesh.cluster.config.serve import ServeConfig
 from kvmesh.cluster.model_files.checkpoint import fetch_metadata
 
 

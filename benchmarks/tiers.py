@@ -19,7 +19,7 @@ import httpx
 from prometheus_client.parser import text_string_to_metric_families
 
 import kvmesh
-from kvmesh.cluster.config.serve import DEFAULT_MODEL
+from kvmesh.cluster.config.model import DEFAULT_MODEL
 
 _QUESTION = 8  # fresh tokens after the cached ones, as a follow-up has
 

@@ -10,7 +10,7 @@ import sys
 from contextvars import ContextVar
 from datetime import datetime
 
-from kvmesh.cluster.config.serve import GroupSettings
+from kvmesh.cluster.config.group import GroupSettings
 
 current_request: ContextVar[str | None] = ContextVar("current_request", default=None)
 

@@ -11,6 +11,7 @@
 #include "isa/choice.h"
 #include "ops/delta.h"
 #include "ops/experts.h"
+#include "ops/low_rank.h"
 #include "ops/pointwise.h"
 #include "runtime/exchange.h"
 #include "runtime/runner.h"
@@ -118,6 +119,8 @@ void bind_types(nb::module_& module) {
         .def("read", read_slots, WithoutGil())
         .def("write", write_slots, WithoutGil())
         .def("copy", copy_slots, WithoutGil());
+    bind_struct<LowRank, const char*, DType, Index, Index, Index, Index, Index, Places, Ints, Floats>(
+        module, "LowRank");
     bind_struct<Temperature, float, Index, Index>(module, "Temperature");
     bind_struct<AttentionLayer, Cache, Index, float, Rows, Temperature, Index, bool, float, Floats,
                 Floats, Floats, float, Floats>(module, "AttentionLayer");
@@ -176,6 +179,7 @@ NB_MODULE(_native, module) {
     bind_kernel(runner, "embed", embed);
     bind_kernel(runner, "linear", linear);
     bind_kernel(runner, "head_linear", head_linear);
+    bind_kernel(runner, "add_low_rank", add_low_rank);
     bind_kernel(runner, "rms_norm", rms_norm);
     bind_kernel(runner, "layer_norm", layer_norm);
     bind_kernel(runner, "mean_squares", mean_squares);

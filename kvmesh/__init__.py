@@ -13,7 +13,7 @@ if TYPE_CHECKING:
     from kvmesh.cluster.errors import StartupError
     from kvmesh.cluster.index import BlockIndex
     from kvmesh.local.child import LocalCluster, local_cluster
-    from kvmesh.serve.app import build_app
+    from kvmesh.serve.app import build_app, build_model
     from kvmesh.worker.cache.match import PrefixMatch
     from kvmesh.worker.sampling.interface import LogitsReturnPolicy
     from kvmesh.worker.scheduler.plan import DecodeInput
@@ -33,6 +33,7 @@ __all__ = [
     "ServeConfig",
     "StartupError",
     "build_app",
+    "build_model",
     "local_cluster",
 ]
 
@@ -49,6 +50,7 @@ _HOMES = {
     "ServeConfig": "kvmesh.cluster.config.serve",
     "StartupError": "kvmesh.cluster.errors",
     "build_app": "kvmesh.serve.app",
+    "build_model": "kvmesh.serve.app",
     "local_cluster": "kvmesh.local.child",
 }
 

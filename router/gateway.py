@@ -1,9 +1,9 @@
-"""Assembles a gateway: the HTTP dialects and the operator's routes, over one fleet of groups."""
+"""Assembles a gateway: the HTTP dialects and the operator's routes, over its models' fleets."""
 
 import asyncio
-import logging
+import secrets
 import tempfile
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass
 from pathlib import Path
@@ -11,30 +11,30 @@ from typing import cast
 
 from fastapi import FastAPI
 
-from kvmesh.cluster.cache.key import CacheKey
 from kvmesh.cluster.config.serve import ServeConfig
 from kvmesh.cluster.errors import StartupError
-from kvmesh.cluster.model_files.checkpoint import pinned
-from kvmesh.cluster.model_files.model_text import ModelText
-from kvmesh.cluster.model_files.watched import ModelFiles
-from kvmesh.cluster.protocol.messages import GroupInfo, GroupState
-from kvmesh.cluster.state.directory import Directory, GroupListing
+from kvmesh.cluster.model_files.adapter_store import FindCopy, no_copy
+from kvmesh.cluster.model_files.agreement import Agree, alone
+from kvmesh.cluster.protocol.messages import GroupInfo
+from kvmesh.cluster.state.directory import Directory, GroupListing, ModelListing
 from kvmesh.cluster.state.response_store import SharedResponses
-from kvmesh.router.admin.gateway_clears import GatewayClears
+from kvmesh.router.admin.adapter_routes import AdapterRoutes
+from kvmesh.router.admin.gateway_metrics import GatewayMetrics
 from kvmesh.router.admin.monitor import Monitor
+from kvmesh.router.admin.notices import AdaptersChanged, Notice, Notices
 from kvmesh.router.admin.routes import AdminRoutes
 from kvmesh.router.backend import Backend
 from kvmesh.router.endpoints import add_routes
-from kvmesh.router.fleet import Fleet
+from kvmesh.router.fleet.clear_tracker import ClearTracker
+from kvmesh.router.hosting.host import ModelHost, Shared, watched
+from kvmesh.router.hosting.hosts import Hosts
+from kvmesh.router.hosting.versions import fetch_text, reading_from
 from kvmesh.router.http.access import guard
 from kvmesh.router.page import add_page
+from kvmesh.router.pipeline.catalog import Catalog
 from kvmesh.router.pipeline.service import ServiceLoader
 from kvmesh.router.tracing import Tracing
-from kvmesh.router.versions import Versions, fetch_text, reading_from
 
-log = logging.getLogger(__name__)
-
-_LINK_SECONDS = 5.0
 _NO_BACKEND = cast(Backend, None)  # for a service that gets no request
 
 
@@ -43,22 +43,21 @@ class StartContext:
     """The deployment that a gateway starts in. The defaults suit one that has no Ray around it."""
 
     deployment: str = ""
-    scratch: Path | None = None  # for copies of tokenizers; None is a folder of the gateway's own
+    scratch: Path | None = None  # for copies of files; None is a folder of the gateway's own
     groups: Sequence[GroupListing] = ()
-    agree: Callable[[str, Callable[[], str]], str] = lambda name, propose: propose()
+    agree: Agree = alone
+    find_copy: FindCopy = no_copy
 
 
 class Gateway:
-    """Holds nothing that the groups cannot tell it again, so any number may come and go."""
+    """Holds nothing that the cluster cannot tell it again, so any number may come and go."""
 
     def __init__(
-        self,
-        config: ServeConfig,
-        directory: Directory,
-        context: StartContext,
-        files: ModelFiles | ModelText,
+        self, config: ServeConfig, directory: Directory, context: StartContext | None = None
     ) -> None:
-        self.fleet = fleet = Fleet(config, directory)
+        """Blocks while it fetches and loads a lone model's tokenizer."""
+        context, name = context or StartContext(), secrets.token_hex(4)
+        self._clears, metrics = ClearTracker(), GatewayMetrics()
         self._responses = SharedResponses(
             directory.responses, config.response_store_size, config.response_store_age
         )
@@ -67,65 +66,51 @@ class Gateway:
             scratch = context.scratch or Path(
                 resources.enter_context(tempfile.TemporaryDirectory(prefix="kvmesh-"))
             )
-            text = files.text if isinstance(files, ModelFiles) else files
-            folder, loader = text.unpack(scratch), ServiceLoader(fleet.metrics.registry)
-            with files.naming_originals(folder) if isinstance(files, ModelFiles) else ExitStack():
-                self._versions = Versions(fleet, loader, text, context.deployment, scratch)
+            loader, lone = ServiceLoader(metrics.registry), None
+            shared = Shared(loader, self._clears, scratch, context.find_copy)
+            if config.models is None:
+                listing = ModelListing("", config, context.deployment, directory, context.agree)
+                lone = ModelHost(listing, shared)
+                lone.load(context.groups)
             self._resources = resources.pop_all()
-        current = self._versions.current
-
-        def forget(key: CacheKey | None) -> None:
-            current().prompts.clear(key)
-            fleet.clears.clear(key)
-
-        clears = GatewayClears(forget, alone=config.gateways == 1)
-        self._monitor = Monitor(fleet, clears)
+        self.hosts = hosts = Hosts(directory, shared, lone)
+        catalog = Catalog(hosts.current)
+        notices = Notices(self._follow, alone=config.gateways == 1)
+        self._monitor = Monitor(name, config, directory, hosts, metrics, notices)
         # The version is the API's. FastAPI's documentation pages load scripts from other hosts.
         self.app = FastAPI(title="kvmesh", version="1", docs_url=None, redoc_url=None)
-        add_routes(self.app, current, self._responses if config.response_store_size else None)
-        AdminRoutes(fleet, self._monitor, current, self._responses, clears).add_to(self.app)
+        add_routes(self.app, catalog, self._responses if config.response_store_size else None)
+        AdminRoutes(catalog, self._monitor, self._responses, notices).add_to(self.app)
+        AdapterRoutes(catalog, notices).add_to(self.app)
         public = add_page(self.app) | {"/health"}
-        self.app.add_middleware(Tracing, fleet.metrics, fleet.clears)
+        self.app.add_middleware(Tracing, metrics, self._clears)
         guard(self.app, config, public)
 
     async def start(self) -> None:
         """Begin to follow the groups. Call it on the event loop that serves `app`."""
-        parts = (self.fleet.discovery, self._monitor, self._versions, self._responses)
-        self._tasks = [asyncio.create_task(part.run()) for part in parts]
-        for task in self._tasks:
-            task.add_done_callback(_log_crash)
-        # The groups may serve another model than this gateway's files, under another name.
-        await self.fleet.discovery.linked(_LINK_SECONDS)
-        await self._versions.catch_up()
+        await self.hosts.start()
+        self._tasks = [watched(part.run()) for part in (self.hosts, self._monitor, self._responses)]
 
     def check(self) -> None:
         """Raises if the gateway has stopped following the groups, and so must be replaced."""
-        if any(task.done() for task in self._tasks):
+        if any(task.done() for task in self._tasks) or any(h.crashed for h in self.hosts.every()):
             raise RuntimeError("a task of the gateway has ended; the log has the cause")
 
     async def stop(self) -> None:
         """Requests that are still running end with an error."""
-        self.fleet.dispatcher.stop()
         for task in self._tasks:
             task.cancel()
-        await asyncio.gather(*self._tasks, return_exceptions=True)
+        await asyncio.gather(self.hosts.stop(), *self._tasks, return_exceptions=True)
         self._resources.close()
 
-
-def create_gateway(
-    config: ServeConfig, directory: Directory, context: StartContext | None = None
-) -> Gateway:
-    """Blocks while it fetches and loads the tokenizer."""
-    context = context or StartContext()
-    try:
-        return Gateway(config, directory, context, ModelFiles(pinned(config, context.agree)))
-    except StartupError as error:
-        for group in context.groups:
-            ours = group.deployment == context.deployment and group.state is GroupState.READY
-            if ours and group.info is not None:
-                log.warning("taking the tokenizer from group %s, since %s", group.id, error)
-                return Gateway(config, directory, context, fetch_text(group.info))
-        raise
+    async def _follow(self, notice: Notice) -> None:
+        if isinstance(notice, AdaptersChanged):
+            await asyncio.gather(*(host.adapter_table.catch_up() for host in self.hosts.every()))
+            return
+        self._clears.clear(notice.scope)
+        for host in self.hosts.every():
+            if host.service is not None:
+                host.service.prompts.clear(notice.scope)
 
 
 def check_servable(config: ServeConfig, group: GroupInfo, scratch: Path) -> None:
@@ -135,8 +120,3 @@ def check_servable(config: ServeConfig, group: GroupInfo, scratch: Path) -> None
         ServiceLoader().load(folder, _NO_BACKEND, reading_from(folder, config))
     except StartupError as error:
         raise StartupError(str(error).replace(str(folder), config.model)) from None
-
-
-def _log_crash(task: asyncio.Task[None]) -> None:
-    if not task.cancelled():
-        log.error("a task of the gateway has ended", exc_info=task.exception())

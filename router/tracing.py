@@ -8,10 +8,11 @@ import time
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from kvmesh.cluster.logs import current_request
+from kvmesh.router.admin.gateway_metrics import GatewayMetrics
 from kvmesh.router.fleet.clear_tracker import ClearTracker
-from kvmesh.router.fleet.request_metrics import RequestMetrics
 from kvmesh.router.http.access import route_path
 from kvmesh.router.http.errors import CLIENT_LEFT, error_response, internal_error
+from kvmesh.router.http.trail import Trail, current_trail
 
 log = logging.getLogger(__name__)
 
@@ -23,7 +24,7 @@ _RESPONSE_ID = re.compile(r"(?<=/responses/).+", re.IGNORECASE | re.DOTALL)
 class Tracing:
     """ASGI middleware. X-Request-Id is the server's: it echoes a client's, unique or not."""
 
-    def __init__(self, app: ASGIApp, metrics: RequestMetrics, clears: ClearTracker) -> None:
+    def __init__(self, app: ASGIApp, metrics: GatewayMetrics, clears: ClearTracker) -> None:
         self._app = app
         self._metrics = metrics
         self._clears = clears
@@ -45,7 +46,8 @@ class Tracing:
                 message["headers"] = [*message.get("headers", ()), header]
             await send(message)
 
-        token = current_request.set(request_id)
+        token, trail = current_request.set(request_id), Trail()
+        trail_token = current_trail.set(trail)
         try:
             with self._clears.watching(request_id):
                 await self._app(scope, receive, send_with_id)
@@ -56,13 +58,14 @@ class Tracing:
             log.exception("the request failed")
             await error_response(scope["path"], internal_error())(scope, receive, send_with_id)
         finally:
-            self._record(scope, status or CLIENT_LEFT, time.monotonic() - began)
+            self._record(scope, status or CLIENT_LEFT, time.monotonic() - began, trail)
+            current_trail.reset(trail_token)
             current_request.reset(token)
 
-    def _record(self, scope: Scope, status: int, seconds: float) -> None:
+    def _record(self, scope: Scope, status: int, seconds: float, trail: Trail) -> None:
         path = route_path(scope)
         # Only routes become labels: paths are the client's to invent, without limit.
-        self._metrics.responded(getattr(scope.get("route"), "path", "other"), status)
+        self._metrics.ended(getattr(scope.get("route"), "path", "other"), status, trail)
         steers = scope["method"] == "POST" and path in ("/admin/scale", "/admin/cache/clear")
         notable = steers or (status >= 400 and path != "/health")
         log.log(

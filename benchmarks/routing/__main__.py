@@ -19,7 +19,8 @@ from kvmesh.bench.client import Target, drive, first_model
 from kvmesh.bench.summary import Summary
 from kvmesh.bench.workloads import scaled
 from kvmesh.client.connection import ServerClient
-from kvmesh.cluster.config.serve import DEFAULT_MODEL, RoutingPolicyName
+from kvmesh.cluster.config.model import DEFAULT_MODEL
+from kvmesh.cluster.config.serve import RoutingPolicyName
 from kvmesh.router.routing import create_policy
 from kvmesh.simulate.bounds import work_limit
 from kvmesh.simulate.outcome import Outcome
@@ -50,7 +51,7 @@ def serving(policy: RoutingPolicyName, host_tokens: int) -> Iterator[tuple[Targe
     with running_server(DEFAULT_MODEL, *flags.split()) as server:
         server.wait_for_groups(CLUSTER.groups)
         connection = ServerClient(server.url, None)
-        target = Target(connection, first_model(connection))
+        target = Target(connection, [first_model(connection)])
         probes = Probes(target, CLUSTER.groups)
         probes.run()
         server.post("/admin/cache/clear")

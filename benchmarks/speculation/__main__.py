@@ -18,7 +18,8 @@ from benchmarks.speculation import ours, theirs
 from benchmarks.speculation.loads import LOADS, Load
 from benchmarks.speculation.outcome import Outcome
 from benchmarks.speculation.report import Row, print_table
-from kvmesh.cluster.config.serve import DEFAULT_MODEL, ServeConfig
+from kvmesh.cluster.config.model import DEFAULT_MODEL
+from kvmesh.cluster.config.serve import ServeConfig
 from kvmesh.cluster.model_files.checkpoint import fetch_metadata, fetch_weights
 
 _METHODS = ("ngram", "suffix", "draft_model")

@@ -3,6 +3,9 @@
 A span's hash is the first 16 bytes of SHA-256 over its parent's hash and its token ids, as
 little-endian 32-bit integers. The first span's parent is the root, which is made of the cache
 format's fingerprint and the request's cache key.
+
+A root's first bytes say whose it is: 4 are the same for all of a tenant's, and 8 for one salt's
+under every adapter. So a clear finds its blocks without knowing which salts and adapters there are.
 """
 
 import sys
@@ -10,10 +13,12 @@ from array import array
 from collections.abc import Sequence
 from hashlib import sha256
 
-from kvmesh.cluster.cache.key import CacheKey
+from kvmesh.cluster.cache.key import CacheKey, CacheScope, WholeTenant
 
 HASH_BYTES = 16
 TOKEN_BYTES = 4
+_TENANT_BYTES = 4
+_SALT_BYTES = 8
 
 
 def pack_tokens(tokens: Sequence[int]) -> bytes:
@@ -29,7 +34,26 @@ def root_hash(fingerprint: str, key: CacheKey) -> bytes:
 
 def root_of_digest(model: bytes, key: CacheKey) -> bytes:
     """`model` is the SHA-256 of the fingerprint."""
-    return sha256(b"kvmesh root 1" + model + key.root_bytes()).digest()[:HASH_BYTES]
+    own, owner = sha256(b"kvmesh root 1" + model + key.root_bytes()).digest(), b""
+    if key.adapter is not None:
+        owner = prefix_of_digest(model, key)
+    elif key.tenant is not None:
+        owner = prefix_of_digest(model, WholeTenant(key.tenant))
+    return owner + own[len(owner) : HASH_BYTES]
+
+
+def root_prefix(fingerprint: str, scope: CacheScope) -> bytes:
+    """How the roots begin that a clear takes."""
+    return prefix_of_digest(sha256(fingerprint.encode()).digest(), scope)
+
+
+def prefix_of_digest(model: bytes, scope: CacheScope) -> bytes:
+    if scope is None:
+        return b""
+    if isinstance(scope, CacheKey):
+        return root_of_digest(model, CacheKey(tenant=scope.tenant, salt=scope.salt))[:_SALT_BYTES]
+    tenant = CacheKey(tenant=scope.name).root_bytes()
+    return sha256(b"kvmesh tenant 1" + model + tenant).digest()[:_TENANT_BYTES]
 
 
 def span_hash(parent: bytes, packed: bytes) -> bytes:

@@ -1,14 +1,20 @@
 """What a request adds to the root of its prefix hashes."""
 
+from typing import NamedTuple
+
 from msgspec import Struct
+from msgspec.structs import replace
 
 
 class CacheKey(Struct, frozen=True, kw_only=True, omit_defaults=True):
-    """Requests share blocks only if their keys are equal, and a clear takes one key's blocks."""
+    """Requests share blocks only if their keys are equal."""
 
     tenant: str | None = None
     salt: str | None = None  # the request's `cache_salt`, which is a secret
-    adapter: str | None = None
+    adapter: str | None = None  # the digest of its content
+
+    def under(self, adapter: str | None) -> "CacheKey":
+        return replace(self, adapter=adapter)
 
     def root_bytes(self) -> bytes:
         """Distinct for each key. Disk caches are rooted in these bytes, so they never change."""
@@ -18,6 +24,20 @@ class CacheKey(Struct, frozen=True, kw_only=True, omit_defaults=True):
 
 
 NO_KEY = CacheKey()
+
+
+class WholeTenant(NamedTuple):
+    name: str
+
+
+# What a clear takes: a key's blocks under every adapter, a tenant's under every salt, or all.
+CacheScope = CacheKey | WholeTenant | None
+
+
+def covers(scope: CacheScope, key: CacheKey) -> bool:
+    if isinstance(scope, CacheKey):
+        return (scope.tenant, scope.salt) == (key.tenant, key.salt)
+    return scope is None or scope.name == key.tenant
 
 
 def _utf8(text: str) -> bytes:

@@ -76,8 +76,29 @@ def _read_yaml(data: bytes) -> list[tuple[Any, Any]]:
             continue
         if not isinstance(document, yaml.MappingNode):
             raise ValueError("expected one `setting: value` on each line")
-        pairs += [(key.value, _value(node)) for key, node in document.value]
+        pairs += _settings(document)
     return pairs
+
+
+def _settings(mapping: yaml.MappingNode) -> list[tuple[Any, Any]]:
+    _Loader("").flatten_mapping(mapping)  # takes in what `<<` merges
+    return [
+        (key.value, _entries(node) if key.value == "models" else _value(node))
+        for key, node in mapping.value
+    ]
+
+
+def _entries(node: yaml.Node) -> Any:
+    if not isinstance(node, yaml.SequenceNode):
+        return _value(node)
+    return [
+        _entry(item) if isinstance(item, yaml.MappingNode) else _value(item) for item in node.value
+    ]
+
+
+def _entry(node: yaml.MappingNode) -> dict[str, Any]:
+    _once((str(key.value), None) for key, _ in node.value)
+    return dict(_settings(node))
 
 
 def _value(node: yaml.Node) -> Any:

@@ -5,41 +5,25 @@ A field's description is also its `--help` text.
 """
 
 import json
-import unicodedata
-from collections.abc import Mapping
-from typing import Annotated, Any, Literal, Self
+from typing import Any, Literal, Self
 
-from pydantic import (
-    BaseModel,
-    BeforeValidator,
-    ConfigDict,
-    Field,
-    SecretStr,
-    ValidationInfo,
-    field_validator,
-    model_validator,
-)
+from pydantic import Field, SecretStr, field_validator, model_validator
 
 from kvmesh.cluster.config.addresses import is_loopback, parse_origin
+from kvmesh.cluster.config.group import GroupSettings
 from kvmesh.cluster.config.roles import Role
-from kvmesh.cluster.config.sizes import parse_count, parse_size
-from kvmesh.cluster.config.speculative import SpeculativeConfig
-
-DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
-BLOCK_SIZES = (16, 32, 64, 128, 256)
+from kvmesh.cluster.config.values import Size, usual_spelling
 
 # Serve needs some upper bound, even where the user gave none.
 _MOST_GROUPS = 1024
-_DTYPE_ALIASES = {
-    "bf16": "bfloat16",
-    "fp16": "float16",
-    "f16": "float16",
-    "half": "float16",
-    "fp32": "float32",
-    "f32": "float32",
-    "float": "float32",
-    "fp8-e4m3": "fp8",
+
+# These belong to the endpoint, and all others to each model.
+ENDPOINT_SETTINGS = {
+    *("host", "port", "address", "gateways", "models", "response_store_size", "response_store_age"),
+    *("api_key", "admin_key", "allowed_origins"),
 }
+# One model's value of these cannot be the default for others.
+_IDENTITY = ("model", "revision", "served_model_name", "lora_modules")
 
 RoutingPolicyName = Literal[
     "kvmesh",
@@ -49,217 +33,6 @@ RoutingPolicyName = Literal[
     "overlap-cost",
     "lmetric",
 ]
-Size = Annotated[int, BeforeValidator(lambda v: parse_size(v) if isinstance(v, str) else v)]
-Tokens = Annotated[int, BeforeValidator(lambda v: parse_count(v) if isinstance(v, str) else v)]
-
-
-def json_object(value: Any) -> dict[str, Any]:
-    """A mapping, or the JSON text of one."""
-    try:
-        parsed = json.loads(value) if isinstance(value, str) else value
-        found = json.loads(json.dumps(parsed, allow_nan=False))
-    except (TypeError, ValueError) as error:
-        raise ValueError(f"is not valid JSON: {error}") from None
-    if not isinstance(found, dict):
-        raise ValueError(f'should be a JSON object, like {{"name": 1}}, not {value!r}')
-    return found
-
-
-JsonObject = Annotated[dict[str, Any], BeforeValidator(json_object)]
-
-
-def _usual_spelling(value: Any) -> Any:
-    if not isinstance(value, str):
-        return value
-    name = value.strip().lower().removeprefix("torch.").replace("_", "-")
-    return _DTYPE_ALIASES.get(name, name)
-
-
-class ModelSettings(BaseModel):
-    """Where the model's files are, and how its text is read. Gateways and groups both need it."""
-
-    model_config = ConfigDict(
-        extra="forbid",
-        frozen=True,
-        allow_inf_nan=False,
-        hide_input_in_errors=True,
-        use_attribute_docstrings=True,
-    )
-
-    model: str = Field(default=DEFAULT_MODEL, min_length=1)
-    """A name on the Hugging Face hub, or a folder."""
-    revision: str | None = None
-    """A branch, tag or commit on the hub."""
-    download_dir: str | None = None
-    """Where each node keeps downloaded models. Unset: the Hugging Face cache."""
-    served_model_name: str | tuple[str, ...] | None = None
-    """The names that clients may use; replies give the first. Unset: the model as given."""
-    tokenizer: str | None = Field(default=None, min_length=1)
-    """A hub name or a folder to take the tokenizer from. Unset: the model's own."""
-    hf_overrides: JsonObject = {}
-    """Values that replace those in the model's config.json."""
-
-    chat_template: str | None = None
-    """A Jinja file, or the template itself, to use in place of the model's."""
-    default_chat_template_kwargs: JsonObject = {}
-    """Variables for the chat template. A request's chat_template_kwargs win over them."""
-    tool_call_parser: str | None = Field(default=None, min_length=1)
-    """The format of the model's tool calls. Unset: recognised from the chat template."""
-    reasoning_parser: str | None = Field(default=None, min_length=1)
-    """The format of the model's thinking. Unset: recognised from the chat template."""
-    generation_config: str = Field(default="auto", min_length=1)
-    """Where sampling defaults come from: auto (the model), vllm (neutral ones), or a folder."""
-    override_generation_config: JsonObject = {}
-    """Sampling defaults that win over those of --generation-config."""
-
-    def __hash__(self) -> int:
-        return hash(tuple(value for _, value in self if not isinstance(value, dict)))
-
-    @property
-    def model_name(self) -> str:
-        """The name that replies give."""
-        return self.model_names[0]
-
-    @property
-    def model_names(self) -> tuple[str, ...]:
-        """Every name that clients may use."""
-        names = self.served_model_name or self.model
-        return (names,) if isinstance(names, str) else tuple(dict.fromkeys(names))
-
-    @field_validator("*", mode="before")
-    @classmethod
-    def _no_booleans(cls, value: Any, info: ValidationInfo) -> Any:
-        # YAML reads `on` and `no` as booleans, which would otherwise pass for 1 and 0.
-        if (
-            isinstance(value, bool)
-            and cls.model_fields[info.field_name or ""].annotation is not bool
-        ):
-            raise ValueError("is not a yes-or-no setting")
-        return value
-
-    @field_validator("model", "served_model_name")
-    @classmethod
-    def _showable_name(cls, value: Any) -> Any:
-        if any(unicodedata.category(each) == "Cc" for each in "".join(value or "")):
-            raise ValueError(f"must not hold control characters, as {value!r} does")
-        return value
-
-
-class GroupSettings(ModelSettings):
-    """All that a group's replica and ranks are told."""
-
-    dtype: Literal["auto", "bfloat16", "float16", "float32"] = "auto"
-    """The type of the weights; bf16, fp16 and fp32 work too."""
-    quantization: Literal["auto", "int8", "int4", "fp8"] = "auto"
-    """Quantise a 16-bit checkpoint as it loads; auto keeps weights as they are stored."""
-    device: Literal["auto", "cpu", "cuda"] = "auto"
-    """Where ranks run; auto is cuda if any node of the cluster has a GPU."""
-    kernels: Literal["auto", "torch"] = "auto"
-    """The tuned kernels for the device, or the plain torch reference."""
-    max_model_len: Tokens | None = Field(default=None, ge=2)
-    """The most tokens of prompt plus output. Unset: the model's limit, or what the pool holds."""
-    load_format: Literal["auto", "dummy"] = "auto"
-    """With dummy the weights are random and none are downloaded, for benchmarks."""
-    enforce_eager: bool = False
-    """Run every step afresh, with no CUDA graphs and no replay of recorded CPU steps."""
-
-    tensor_parallel_size: int = Field(default=1, ge=1)
-    """Ranks that share each layer. A group has this many for each stage."""
-    pipeline_parallel_size: int = Field(default=1, ge=1)
-    """Stages in each group, each of which holds a run of the layers."""
-    enable_expert_parallel: bool = False
-    """Give each of a stage's ranks whole experts, in place of a slice of every expert."""
-    max_num_seqs: int = Field(default=256, ge=1)
-    """The most sequences that a group runs at once."""
-    max_num_batched_tokens: Tokens | None = Field(default=None, ge=1)
-    """The token budget of one step. Unset: chosen for the device."""
-    gpus_per_rank: float = Field(default=1.0, ge=0.01, le=1)
-    """The share of a GPU that each rank takes."""
-    cpus_per_rank: int | None = Field(default=None, ge=1)
-    """Cores reserved for each rank. Unset: the ranks on a node divide its cores."""
-    drain_timeout: float = Field(default=30.0, ge=0)
-    """Seconds that a retiring group has to finish its streams and hand over its cache."""
-    health_timeout: float = Field(default=30.0, gt=0)
-    """Seconds that a rank may be unresponsive, or a step stuck, before its group is replaced."""
-
-    speculative_config: SpeculativeConfig | None = None
-    """Speculative decoding, as JSON: method, model, num_speculative_tokens (0 is off)."""
-
-    block_size: int = 64
-    """Tokens in a KV block: 16, 32, 64, 128 or 256."""
-    kv_cache_dtype: Literal["auto", "int8", "fp8"] = "auto"
-    """The type of keys and values in every tier; auto is that of the weights."""
-    gpu_memory_utilization: float = Field(default=0.9, gt=0, le=1)
-    """The part of a rank's GPU memory that weights, activations and KV may fill."""
-    kv_cache_tokens: Tokens | None = Field(default=None, ge=16)
-    """Tokens in a group's device pool. Unset: derived from free memory."""
-    host_cache: Size | None = Field(default=None, ge=0)
-    """Host memory for each group's evicted blocks, such as 8GB; 0 turns it off."""
-    disk_cache: str | None = None
-    """A folder for blocks that outlive groups and restarts. Unset: none."""
-    disk_cache_size: Size = Field(default=20 * 2**30, ge=0)
-    """The most that the disk cache folder may hold."""
-    kv_transport: Literal["auto", "tcp", "nixl"] = "auto"
-    """What carries blocks between groups; auto is tcp, and nixl needs kvmesh[nixl]."""
-
-    log_level: Literal["debug", "info", "warning", "error"] = "info"
-    """The least severe log lines to write; debug adds tracebacks and Ray's own lines."""
-    log_format: Literal["text", "json"] = "text"
-    """Plain lines, or one JSON object a line."""
-
-    @property
-    def group_size(self) -> int:
-        """The ranks of a group."""
-        return self.tensor_parallel_size * self.pipeline_parallel_size
-
-    _spelt = field_validator(
-        "dtype",
-        "kv_cache_dtype",
-        "device",
-        "kernels",
-        "load_format",
-        "kv_transport",
-        "log_level",
-        "log_format",
-        mode="before",
-    )(_usual_spelling)
-
-    @field_validator("quantization", mode="before")
-    @classmethod
-    def _made_on_load(cls, value: Any) -> str:
-        name = _usual_spelling(str(value))
-        if name not in ("auto", "none", "int8", "int4", "fp8"):
-            raise ValueError(
-                f"must be int8, int4 or fp8, not {value!r}; "
-                "a checkpoint that is already quantised needs no such setting"
-            )
-        return "auto" if name == "none" else name
-
-    @field_validator("speculative_config", mode="before")
-    @classmethod
-    def _object_or_its_text(cls, value: Any) -> Any:
-        parsed = value is None or isinstance(value, Mapping | SpeculativeConfig)
-        return value if parsed else json_object(value)
-
-    @field_validator("max_model_len", mode="before")
-    @classmethod
-    def _as_much_as_fits(cls, value: Any) -> Any:
-        return None if str(value).strip().lower() in ("-1", "auto") else value
-
-    @field_validator("block_size")
-    @classmethod
-    def _known_block_size(cls, value: int) -> int:
-        if value not in BLOCK_SIZES:
-            raise ValueError(f"must be one of {', '.join(map(str, BLOCK_SIZES))}, not {value}")
-        return value
-
-    @model_validator(mode="after")
-    def _holds_a_block(self) -> Self:
-        if self.kv_cache_tokens is not None and self.kv_cache_tokens < self.block_size:
-            raise ValueError(
-                f"kv_cache_tokens {self.kv_cache_tokens} is less than block_size {self.block_size}"
-            )
-        return self
 
 
 class ServeConfig(GroupSettings):
@@ -271,6 +44,9 @@ class ServeConfig(GroupSettings):
     """The HTTP port."""
     address: str | None = Field(default=None, min_length=1)
     """An existing Ray cluster to join, as HOST:PORT or auto. Unset: a private local one."""
+
+    models: tuple[dict[str, Any], ...] | None = None
+    """Several models in place of MODEL. Each is a name, or the settings in which it differs."""
 
     seed: int | None = None
     """Makes the seeds of requests that bring none repeat from run to run. Unset: random."""
@@ -317,6 +93,14 @@ class ServeConfig(GroupSettings):
     """The key for /admin. Also read from KVMESH_ADMIN_KEY. Unset: made, if there is an API key."""
     allowed_origins: tuple[str, ...] = ()
     """The origins whose web pages may call the API, such as https://chat.example.com."""
+
+    @property
+    def served(self) -> tuple["ServeConfig", ...]:
+        """The whole settings of each model."""
+        if self.models is None:
+            return (self,)
+        shared = {name: getattr(self, name) for name in self.model_fields_set - {"models"}}
+        return tuple(ServeConfig(**shared | entry) for entry in self.models)
 
     def for_groups(self) -> GroupSettings:
         """Without the keys, and without all else that only gateways and the autoscaler use."""
@@ -369,7 +153,7 @@ class ServeConfig(GroupSettings):
         if replicas > own.max_groups:
             raise ValueError(f"{name} is {replicas}, above max_{name} {own.max_groups}")
 
-    _policy_spelt = field_validator("routing_policy", mode="before")(_usual_spelling)
+    _policy_spelt = field_validator("routing_policy", mode="before")(usual_spelling)
 
     @field_validator("api_key", "admin_key")
     @classmethod
@@ -405,6 +189,34 @@ class ServeConfig(GroupSettings):
     @classmethod
     def _as_browsers_write_them(cls, value: tuple[str, ...]) -> tuple[str, ...]:
         return tuple(map(parse_origin, value))
+
+    @field_validator("models", mode="before")
+    @classmethod
+    def _names_or_settings(cls, value: Any) -> Any:
+        if not isinstance(value, list | tuple):
+            return value
+        return [{"model": entry} if isinstance(entry, str) else entry for entry in value]
+
+    @model_validator(mode="after")
+    def _distinct_models(self) -> Self:
+        if self.models is None:
+            return self
+        for name in _IDENTITY:
+            if getattr(self, name) and name in self.model_fields_set:
+                raise ValueError(f"{name} is set beside models; put it in one of their entries")
+        for number, entry in enumerate(self.models, 1):
+            if shared := sorted(entry.keys() & ENDPOINT_SETTINGS):
+                raise ValueError(f"{shared[0]} is the same for all models; set it beside the list")
+            if "model" not in entry:
+                raise ValueError(f"entry {number} of models names no model")
+        names = [
+            name
+            for each in self.served
+            for name in (*each.model_names, *(module.name for module in each.lora_modules))
+        ]
+        if twice := [name for name in names if names.count(name) > 1]:
+            raise ValueError(f"two models are named {twice[0]!r}; give one a served_model_name")
+        return self
 
     @model_validator(mode="after")
     def _consistent(self) -> Self:

@@ -13,8 +13,9 @@ from pydantic.fields import FieldInfo
 from pydantic_settings import BaseSettings, PydanticBaseSettingsSource
 
 from kvmesh.cluster.config.file import read_settings
-from kvmesh.cluster.config.serve import ServeConfig, json_object
+from kvmesh.cluster.config.serve import ENDPOINT_SETTINGS, ServeConfig
 from kvmesh.cluster.config.speculative import IDLE_KEYS
+from kvmesh.cluster.config.values import json_object
 from kvmesh.cluster.config.vllm_flags import VLLM_FLAGS, translate
 from kvmesh.cluster.errors import StartupError
 
@@ -34,8 +35,10 @@ def flag_name(setting: str) -> str:
 class _Source(PydanticBaseSettingsSource):
     """The settings from one place, each with how its user wrote its name there."""
 
-    def __init__(self) -> None:
+    def __init__(self, where: str = "") -> None:
         super().__init__(BaseSettings)
+        self.where = where
+        self.entries: list[_Source] = []  # of its `models`
         self.values: dict[str, Any] = {}
         self.labels: dict[str, str] = {}
 
@@ -77,14 +80,29 @@ def load_config(
         sources.append(_source(read_settings(file), f"{file}: ", str, notes))
     if environment.get(_VLLM_KEY):  # as in vLLM, it gives way to a file, and may be empty
         sources.append(_variables(environment, {_VLLM_KEY: "api_key"}))
+    _check_models(sources)
     config = _merged(sources)
     for line in notes:
         note(line)
     return config
 
 
+def load_model_config(arguments: Mapping[str, Any]) -> ServeConfig:
+    """The settings of one model, without an endpoint."""
+    config = load_config(arguments, environment={})
+    if shared := sorted(config.model_fields_set & ENDPOINT_SETTINGS):
+        raise StartupError(f"{shared[0]} is the same for all models; set it in the endpoint's args")
+    return config
+
+
 def with_absolute_paths(config: ServeConfig) -> ServeConfig:
     """The same configuration for processes that run in another folder."""
+    if config.models is not None:
+        entries = tuple(
+            with_absolute_paths(each).model_dump(exclude_unset=True, exclude=ENDPOINT_SETTINGS)
+            for each in config.served
+        )
+        return config.model_copy(update={"models": entries})
     changes: dict[str, Any] = {"served_model_name": config.served_model_name or config.model}
     folders = ["download_dir", "disk_cache"]
     if config.generation_config not in ("auto", "vllm"):
@@ -96,12 +114,28 @@ def with_absolute_paths(config: ServeConfig) -> ServeConfig:
     if (speculative := config.speculative_config) and speculative.model:
         draft = {"model": _absolute(speculative.model)}
         changes["speculative_config"] = speculative.model_copy(update=draft)
+    changes["lora_modules"] = tuple(
+        module.model_copy(update={"path": _absolute(module.path)}) for module in config.lora_modules
+    )
     return config.model_copy(update=changes)
 
 
 def _absolute(value: str, always_a_path: bool = False) -> str:
     path = os.path.abspath(os.path.expanduser(value))
     return path if always_a_path or os.path.exists(path) else value
+
+
+def _check_models(sources: Sequence[_Source]) -> None:
+    """Each entry with the settings around it, so that an error can say where a value stands."""
+    listing = next((source for source in sources if "models" in source.values), None)
+    for entry in listing.entries if listing else ():
+        alone = _Source()
+        alone.add("models", None, "")
+        try:
+            _merged([entry, alone, *sources])
+        except StartupError as error:
+            where = entry.where * (not str(error).startswith(entry.where))
+            raise StartupError(f"{where}{error}") from None
 
 
 def _merged(sources: Sequence[_Source]) -> ServeConfig:
@@ -132,7 +166,7 @@ def _variables(environment: Mapping[str, str], names: Mapping[str, str]) -> _Sou
 def _source(
     pairs: Iterable[tuple[Any, Any]], where: str, spell: Callable[[str], str], notes: list[str]
 ) -> _Source:
-    source, seen = _Source(), set()
+    source, seen = _Source(where), set()
     for key, value in pairs:
         name = str(key).strip().lstrip("-").replace("-", "_").lower()
         if name not in ServeConfig.model_fields and name not in VLLM_FLAGS:
@@ -150,6 +184,9 @@ def _source(
             meant = _named(label, translate, name, value)
             if not meant:
                 notes.append(f"{label} changes nothing: {VLLM_FLAGS[name].fact}")
+        elif name == "models":
+            source.entries = _entries(value, label, notes)
+            meant = {name: [entry.values for entry in source.entries]}
         elif name == "speculative_config" and isinstance(value, str | Mapping):
             keys = _named(label, json_object, value) if isinstance(value, str) else value
             notes += (
@@ -163,6 +200,26 @@ def _source(
         # As text, so that it replaces a later source's object whole.
         source.values["speculative_config"] = json.dumps(speculative, default=str)
     return source
+
+
+def _entries(models: Any, label: str, notes: list[str]) -> list[_Source]:
+    if isinstance(models, str):
+        try:
+            models = json.loads(models) if models.lstrip().startswith("[") else [models]
+        except ValueError as error:
+            raise StartupError(f"{label}: is not valid JSON: {error}") from None
+    if not isinstance(models, list | tuple):
+        raise StartupError(f"{label}: should be a list, with a model in each entry")
+    entries = []
+    for number, entry in enumerate(models, 1):
+        where = f"{label}, entry {number}: "
+        if isinstance(entry, str):
+            is_json = entry.lstrip().startswith("{")
+            entry = _named(where[:-2], json_object, entry) if is_json else {"model": entry}
+        if not isinstance(entry, Mapping):
+            raise StartupError(f"{where}should be a model's name, or its settings")
+        entries.append(_source(entry.items(), where, str, notes))
+    return entries
 
 
 def _named(label: str, read: Callable[..., dict[str, Any]], *arguments: Any) -> dict[str, Any]:

@@ -10,8 +10,8 @@ from typing import Any, Literal
 
 from pydantic import TypeAdapter, ValidationError
 
-from kvmesh.cluster.config.serve import json_object
 from kvmesh.cluster.config.speculative import ADAPTS, MATCHES, SAME_RANKS
+from kvmesh.cluster.config.values import json_object
 
 Takes = Literal["nothing", "one", "many"]
 
@@ -99,7 +99,6 @@ def _everything(value: Any) -> bool:
     return "".join(str(value).split()).strip("[]\"'") == "*"
 
 
-_LORA = "LoRA adapters are not served; merge the adapter into its base model"
 _TLS = "kvmesh speaks plain HTTP; put a proxy with TLS in front of it"
 _TEXT = "only text is served"
 _GENERATES = "only generation is served"
@@ -141,9 +140,9 @@ VLLM_FLAGS: dict[str, VllmFlag] = {
     "disable_sliding_window": _off("a model's sliding window is always applied"),
     **_each(_only(_GENERATES, "auto", "generate"), "task runner convert"),
     "quantization_config": _only("the checkpoint's own is read; see --quantization"),
-    "enable_lora": _off(_LORA),
-    "lora_modules": _only(_LORA, takes="many"),
-    **_each(_only(_LORA), "max_loras max_lora_rank max_cpu_loras lora_dtype"),
+    "max_cpu_loras": _any("each node keeps the adapters' files, and reads them on demand"),
+    "lora_dtype": _only("adapters are held as wide as the weights", "auto"),
+    "fully_sharded_loras": _any("ranks split an adapter as they split its layers", "nothing"),
     "language_model_only": _any(_TEXT, "nothing"),
     "limit_mm_per_prompt": _when(_TEXT, lambda value: not any(json_object(value).values())),
     **_each(_only(_TEXT), "mm_processor_kwargs allowed_local_media_path"),

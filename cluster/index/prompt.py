@@ -11,11 +11,11 @@ from kvmesh.cluster.cache.layout import CacheLayout
 class Prompt:
     """Hashed once for each cache format. A rolling update has two at a time."""
 
-    __slots__ = ("_hashes", "_key", "_tokens")
+    __slots__ = ("_hashes", "_tokens", "key")
 
     def __init__(self, tokens: Sequence[int], key: CacheKey = NO_KEY) -> None:
         self._tokens = tokens
-        self._key = key
+        self.key = key
         self._hashes: dict[CacheFormat, PrefixHashes] = {}
 
     def __len__(self) -> int:
@@ -25,6 +25,6 @@ class Prompt:
         form = layout.format
         hashes = self._hashes.get(form)
         if hashes is None:
-            root = root_hash(form.fingerprint, self._key)
+            root = root_hash(form.fingerprint, self.key)
             hashes = self._hashes[form] = PrefixHashes(root, self._tokens, form.block_size)
         return hashes

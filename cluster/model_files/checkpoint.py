@@ -7,8 +7,9 @@ from functools import partial
 from pathlib import Path, PurePosixPath
 from typing import Any, TypeVar
 
-from kvmesh.cluster.config.serve import ModelSettings
+from kvmesh.cluster.config.model import ModelSettings
 from kvmesh.cluster.errors import StartupError
+from kvmesh.cluster.model_files.agreement import Agree
 from kvmesh.cluster.model_files.hub import Repository, Wanted, note_commit
 
 Settings = TypeVar("Settings", bound=ModelSettings)
@@ -28,11 +29,17 @@ _TEXT = Wanted(
     essential=(_VOCABULARIES,),
     stand_ins=(_VOCABULARIES[0], _VOCABULARIES[1:]),
 )
-_ADAPTER = "adapter_config.json"
+ADAPTER_CONFIG = "adapter_config.json"
 _METADATA = replace(
     _TEXT,
-    names=("config.json", "generation_config.json", "hf_quant_config.json", _ADAPTER, *_TEXT.names),
-    essential=(("config.json", _ADAPTER), _VOCABULARIES),
+    names=(
+        "config.json",
+        "generation_config.json",
+        "hf_quant_config.json",
+        ADAPTER_CONFIG,
+        *_TEXT.names,
+    ),
+    essential=(("config.json", ADAPTER_CONFIG), _VOCABULARIES),
 )
 _WEIGHTS = "model.safetensors"
 _INDEX = "model.safetensors.index.json"
@@ -54,10 +61,10 @@ def fetch_metadata(config: ModelSettings) -> Path:
         raise StartupError(f"the model {config.model!r} is not a folder")
     else:
         folder = repository(config).snapshot(config.revision, _METADATA)
-    if (folder / _ADAPTER).is_file():
+    if (folder / ADAPTER_CONFIG).is_file():
         raise StartupError(
-            f"the model {config.model!r} holds {_ADAPTER}, and adapters are not supported: "
-            "merge the adapter into its base model, or remove that file to serve the base model"
+            f"the model {config.model!r} holds {ADAPTER_CONFIG}, so it is an adapter: serve its "
+            "base model and list this in --lora-modules, or remove that file to serve its weights"
         )
     if not (folder / "config.json").is_file():
         raise StartupError(f"the model {config.model!r} has no config.json")
@@ -91,7 +98,7 @@ def tokenizer_files(folder: Path) -> list[Path]:
     return [path for path in found if path.name not in _VOCABULARIES or path == used]
 
 
-def pinned(config: Settings, agree: Callable[[str, Callable[[], str]], str]) -> Settings:
+def pinned(config: Settings, agree: Agree) -> Settings:
     """The same settings on this node, with each hub name at the commit that all nodes `agree` on.
 
     Otherwise each node would take the commit that it happens to have cached.

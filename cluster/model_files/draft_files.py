@@ -1,11 +1,12 @@
 """Finds a draft model's files, and compares its tokens with those of the model that it serves."""
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
 
-from kvmesh.cluster.config.serve import GroupSettings
+from kvmesh.cluster.config.group import GroupSettings
 from kvmesh.cluster.errors import StartupError
+from kvmesh.cluster.model_files.agreement import Agree
 from kvmesh.cluster.model_files.checkpoint import pinned
 from kvmesh.cluster.model_files.tokenizer_files import read_tokenizer
 
@@ -29,9 +30,7 @@ def naming_draft() -> Iterator[None]:
         raise StartupError(f"the draft model of --speculative-config: {error}") from error
 
 
-def pinned_draft(
-    config: GroupSettings, agree: Callable[[str, Callable[[], str]], str]
-) -> GroupSettings:
+def pinned_draft(config: GroupSettings, agree: Agree) -> GroupSettings:
     """As `pinned`, for the draft model."""
     asked = config.speculative_config
     if asked is None or asked.model is None or asked.num_speculative_tokens == 0:

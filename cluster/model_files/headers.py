@@ -6,7 +6,7 @@ from pathlib import Path
 
 import msgspec
 
-from kvmesh.cluster.config.serve import ModelSettings
+from kvmesh.cluster.config.model import ModelSettings
 from kvmesh.cluster.errors import StartupError
 from kvmesh.cluster.model_files.checkpoint import indexed_tensors, locate_weights, repository
 

@@ -13,8 +13,10 @@ from pathlib import Path
 
 from msgspec import Struct
 
-from kvmesh.cluster.config.serve import ModelSettings, ServeConfig
+from kvmesh.cluster.config.model import ModelSettings
+from kvmesh.cluster.config.serve import ServeConfig
 from kvmesh.cluster.errors import StartupError
+from kvmesh.cluster.model_files.adapter import Adapter
 
 # The hash of each file by its name, and of the settings.
 TextHashes = tuple[tuple[str, str], ...]
@@ -41,6 +43,7 @@ def served_settings(config: ModelSettings) -> str:
 class ModelText(Struct, frozen=True):
     files: dict[str, bytes]
     settings: str  # from `served_settings`
+    adapters: dict[str, Adapter] = {}  # that the settings list. They are no part of the version
 
     def hashes(self) -> TextHashes:
         settings = {k: v for k, v in json.loads(self.settings).items() if k not in _NAMES}

@@ -4,8 +4,9 @@ from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
-from kvmesh.cluster.config.serve import ModelSettings
+from kvmesh.cluster.config.model import ModelSettings
 from kvmesh.cluster.errors import StartupError
+from kvmesh.cluster.model_files.adapter import Adapter
 from kvmesh.cluster.model_files.checkpoint import (
     fetch_metadata,
     fetch_tokenizer,
@@ -20,7 +21,7 @@ _OWN_FILES = ("config.json", "generation_config.json")
 
 
 class ModelFiles:
-    def __init__(self, config: ModelSettings) -> None:
+    def __init__(self, config: ModelSettings, adapters: dict[str, Adapter] | None = None) -> None:
         self._stamps: Stamps = {}
         if is_folder(config):  # as given, since it may be a link that comes to point elsewhere
             self.watch([Path(config.model).expanduser() / "config.json"])
@@ -38,7 +39,7 @@ class ModelFiles:
             self._paths[GIVEN_DEFAULTS] = given
         self.watch(self._paths.values())
         files = {name: _read(path) for name, path in self._paths.items() if path.is_file()}
-        self.text = ModelText(files, served_settings(config))
+        self.text = ModelText(files, served_settings(config), adapters or {})
 
     def watch(self, paths: Iterable[Path]) -> None:
         """Call it before they are read."""

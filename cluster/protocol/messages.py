@@ -10,13 +10,14 @@ from enum import StrEnum
 from msgspec import Struct
 
 from kvmesh.cluster.cache.identity import Tier
-from kvmesh.cluster.cache.key import CacheKey
+from kvmesh.cluster.cache.key import CacheKey, CacheScope
 from kvmesh.cluster.cache.layout import CacheLayout
+from kvmesh.cluster.model_files.adapter import Adapter
 from kvmesh.cluster.model_files.model_text import ModelText
 from kvmesh.cluster.model_files.served_model import ServedModel
 from kvmesh.cluster.protocol.request import Deadline, Delta, GenerateRequest
 
-PROTOCOL_VERSION = 8
+PROTOCOL_VERSION = 9
 HEARTBEAT_SECONDS = 1.0
 # What both sides reckon with until it is measured: the host's rate over that of prefill, and a
 # reply's tokens.
@@ -63,6 +64,8 @@ class GroupInfo(Struct, frozen=True):
     peer_secret: str = ""
     quantization: str | None = None  # the checkpoint's method, or that of --quantization
     speculation: str | None = None  # the method of speculative decoding, unless it is off
+    adapter_slots: int = 0
+    adapter_rank: int = 0  # the largest that a slot holds
 
 
 class Place(Struct, frozen=True, array_like=True, gc=False):
@@ -175,6 +178,16 @@ class Backlog(Struct, frozen=True, gc=False):
     overdue: float = 0.0  # seconds, of the one that is furthest past its deadline
 
 
+class AdapterLoad(Struct, frozen=True, gc=False):
+    """A group's slots for adapters."""
+
+    resident: tuple[str, ...] = ()  # the digests of those that are loaded, or being loaded
+    idle_slots: int = 0  # that could take another at once
+    load_seconds: float = 0.0  # 0 means not measured yet
+    loads: int = 0  # this and the next: since the group started
+    failures: int = 0
+
+
 class Load(Struct, frozen=True):
     state: GroupState = GroupState.READY
     running: int = 0  # sequences
@@ -189,6 +202,7 @@ class Load(Struct, frozen=True):
     waiting_tokens: int = 0  # the room that the waiting sequences have yet to get
     pause_tokens: int = 0  # how much of paused streams the host tier can keep
     backlog: Backlog = Backlog()
+    adapters: AdapterLoad | None = None
 
 
 class _Tagged(Struct, tag=True, omit_defaults=True):
@@ -221,6 +235,7 @@ class Expect(_Tagged):
     source: str
     sealed: int = 0  # tokens of the prompt that the source has already
     migrating: bool = False  # the source decodes it, and `prompt` is its text so far
+    adapter: Adapter | None = None
 
 
 class Sealed(_Tagged):
@@ -251,7 +266,7 @@ class Clear(_Tagged):
     """Drop blocks in every tier. Answered by `Cleared`, after the events it caused."""
 
     call_id: int
-    key: CacheKey | None  # None is all
+    key: CacheScope  # None is all
 
 
 class ListDisk(_Tagged):

@@ -5,6 +5,7 @@ from enum import StrEnum
 from msgspec import Struct
 
 from kvmesh.cluster.cache.key import NO_KEY, CacheKey
+from kvmesh.cluster.model_files.adapter import Adapter
 
 # Priority moves a request at most this many seconds ahead or behind, so none starves.
 _MOST_SHIFT = 60.0
@@ -66,6 +67,7 @@ class GenerateRequest(Struct, frozen=True, omit_defaults=True):
     prediction: list[int] = []  # what the client expects much of the output to be
     # After a failed hand-over: any more of the prompt was computed for this request, and is no hit.
     cached_at_most: int | None = None
+    adapter: Adapter | None = None  # its digest is in `cache_key` too
 
     @property
     def shift(self) -> float:

@@ -7,6 +7,7 @@ is a living named actor, so a group that was killed needs nobody to clean up aft
 Every method blocks on Ray's head.
 """
 
+import secrets
 import time
 from collections.abc import Callable
 from pathlib import Path
@@ -18,8 +19,9 @@ from msgspec import Struct
 from kvmesh.cluster.config.roles import Role
 from kvmesh.cluster.config.serve import ServeConfig
 from kvmesh.cluster.errors import StartupError
+from kvmesh.cluster.protocol.messages import GroupState
 from kvmesh.cluster.ray_internals import RayKeyValues, WaitingKeyValues
-from kvmesh.cluster.state.directory import GroupListing
+from kvmesh.cluster.state.directory import AdapterChange, GroupListing
 
 NAMESPACE = "kvmesh"
 
@@ -28,6 +30,23 @@ class GroupRecord(Struct, frozen=True):
     listing: GroupListing
     nodes: tuple[str, ...] = ()  # the Ray node of each rank
     progress: str = ""  # what a starting group is doing
+
+
+class ModelRecord(Struct, frozen=True):
+    """One of an endpoint's several models."""
+
+    app: str
+    part: str  # as `AppState` takes it
+    deployment: str
+    settings: str  # its `ServeConfig`, as JSON
+    since: float = 0.0  # the Unix time of its first deployment
+
+    @property
+    def id(self) -> str:
+        return _scope(self.app, self.part)
+
+    def state(self) -> "AppState":
+        return AppState(self.app, self.part)
 
 
 class _Hold(Struct, frozen=True):
@@ -39,6 +58,13 @@ class _Hold(Struct, frozen=True):
 def any_group_lives() -> bool:
     """Whether the Ray cluster runs a group of any application."""
     return bool(_actor_names())
+
+
+def occupied_nodes() -> list[str]:
+    """The node of each rank that is to stay, in any application."""
+    scopes = {name.rsplit("/", 2)[0] for name in _actor_names()}
+    records = (record for scope in scopes for record in AppState(scope).groups())
+    return [node for r in records if r.listing.state is not GroupState.DRAINING for node in r.nodes]
 
 
 def scratch_folder() -> Path:
@@ -56,13 +82,18 @@ def _settings(config: ServeConfig) -> tuple[int | None, int | None, int | None]:
     return config.replicas, config.min_replicas, config.max_replicas
 
 
+def _scope(app: str, part: str) -> str:
+    return f"{app}:{part}" if part else app
+
+
 def _key(name: str, role: Role) -> str:
     return name if role is Role.BOTH else f"{name}-{role}"
 
 
 class AppState:
-    def __init__(self, app: str) -> None:
-        self._app = app
+    def __init__(self, app: str, part: str = "") -> None:
+        """Each of an application's several models is a `part`, with a state of its own."""
+        self._app = _scope(app, part)
         self._values = WaitingKeyValues(NAMESPACE)
         self.responses = RayKeyValues(f"{NAMESPACE}/{app}/responses")
 
@@ -117,12 +148,51 @@ class AppState:
             self._put(key, propose().encode(), overwrite=False)
         return value.decode()
 
-    def report_start_failure(self, part: str, error: BaseException) -> None:
-        """Leave the reason why a group or gateway could not start, for `kvmesh serve` to show."""
+    def report_start_failure(self, part: str, error: BaseException, deployment: str = "") -> None:
+        """Leave the reason why a group or gateway could not start, for `kvmesh serve` to show.
+
+        A `deployment` is then `broken`, until one of its groups has started.
+        """
         message = str(error)
         if not isinstance(error, StartupError):
             message = f"{part} could not start: {type(error).__name__}: {message}"
         self._put("failure", message.encode(errors="replace"))
+        if deployment:
+            self._put("broken", f"{deployment} {message}".encode(errors="replace"))
+
+    def broken(self, deployment: str) -> str | None:
+        failed, _, message = (self._get("broken") or b"").decode().partition(" ")
+        return message if failed == deployment else None
+
+    def report_start(self, deployment: str) -> None:
+        if self.broken(deployment):
+            self._delete("broken")
+
+    def attach(self, record: ModelRecord) -> None:
+        """Put a model of another application behind this one's gateways."""
+        self._put(f"model/{record.app}", msgspec.msgpack.encode(record))
+
+    def attached(self) -> list[ModelRecord]:
+        stored = self._under("model/").values()
+        return [msgspec.msgpack.decode(data, type=ModelRecord) for data in stored]
+
+    def detach(self, record: ModelRecord) -> None:
+        self._delete(f"model/{record.app}")
+
+    def change_adapter(self, name: str, change: AdapterChange | None) -> None:
+        if change is None:
+            self._delete(f"adapter/{name}")
+        else:
+            self._put(f"adapter/{name}", msgspec.msgpack.encode(change))
+        self._put("adapters", secrets.token_bytes(8))
+
+    def adapters_stamp(self) -> bytes | None:
+        """Changes after each `change_adapter`."""
+        return self._get("adapters")
+
+    def adapter_changes(self) -> dict[str, AdapterChange]:
+        stored = self._under("adapter/").items()
+        return {name: msgspec.msgpack.decode(data, type=AdapterChange) for name, data in stored}
 
     def failure(self) -> str | None:
         data = self._get("failure")
@@ -140,6 +210,9 @@ class AppState:
     def forget(self) -> None:
         """Drop what an earlier run left, except the records of groups that still live."""
         self._delete("failure")
+        self._delete("broken")
+        for name in self._under("adapter/"):
+            self.change_adapter(name, None)
         for role in Role:
             self._delete(_key("hold", role))
             self._delete(_key("wake", role))

@@ -20,7 +20,7 @@ from typing import Any, Protocol, TypeVar
 
 from msgspec import Struct, msgpack
 
-from kvmesh.cluster.cache.key import CacheKey
+from kvmesh.cluster.cache.key import CacheScope, WholeTenant
 
 log = logging.getLogger(__name__)
 
@@ -108,7 +108,7 @@ class SharedResponses:
     async def delete(self, name: str) -> bool:
         return await _call(self._writer, _ANSWER_SECONDS, self._delete, _digest(name))
 
-    async def clear(self, key: CacheKey | None) -> int:
+    async def clear(self, key: CacheScope) -> int:
         """Delete the records of one key's salt, or with None all. Returns how many."""
         return await _call(self._readers, _SCAN_SECONDS, self._clear, key)
 
@@ -156,7 +156,8 @@ class SharedResponses:
             self._drop(found[0])
         return found is not None
 
-    def _clear(self, key: CacheKey | None) -> int:
+    def _clear(self, key: CacheScope) -> int:
+        assert not isinstance(key, WholeTenant)
         owner = _ALL if key is None else _owner(key.salt)
         self._values.put(_CLEARED + owner, repr(self._clock()).encode())
         return self._values.delete_under(_RECORD if key is None else f"{_RECORD}{owner}/")

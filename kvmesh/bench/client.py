@@ -2,7 +2,7 @@
 
 import asyncio
 import time
-from collections.abc import AsyncIterator, Callable
+from collections.abc import AsyncIterator, Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Literal
 
@@ -11,7 +11,7 @@ import msgspec
 from httpx_sse import EventSource
 from msgspec import Struct
 
-from kvmesh.bench.workloads import prompt_text
+from kvmesh.bench.workloads import conversations, prompt_text
 from kvmesh.client.connection import ServerClient
 from kvmesh.client.errors import ServerError
 from kvmesh.simulate.trace import Trace, TraceRequest
@@ -61,6 +61,7 @@ class _Event(Struct):
 
 class _Model(Struct):
     id: str
+    parent: str | None = None  # an adapter's model
 
 
 class _Models(Struct):
@@ -78,6 +79,7 @@ class Measurement:
     output_tokens: int = 0
     cached_tokens: int | None = None  # None if the server does not say
     group: str | None = None
+    model: str = ""
     error: str | None = None
     refused: bool = False  # for load; there is an `error` too
 
@@ -85,16 +87,28 @@ class Measurement:
 @dataclass(frozen=True)
 class Target:
     connection: ServerClient
-    model: str
+    models: Sequence[str]  # conversations take them in turn
     endpoint: Endpoint = "completions"
     timeout: float = 600.0  # for one request, in all
 
 
 def first_model(connection: ServerClient) -> str:
+    if not (models := _listed(connection)):
+        raise ServerError(f"{connection.url} lists no model; name one with --model")
+    return models[0].id
+
+
+def adapters_of(connection: ServerClient, models: Sequence[str]) -> list[str]:
+    if not (names := [each.id for each in _listed(connection) if each.parent in models]):
+        raise ServerError(f"{connection.url} lists no adapter of {' or '.join(models)}")
+    return names
+
+
+def _listed(connection: ServerClient) -> list[_Model]:
     try:
-        return msgspec.convert(connection.get("/v1/models"), _Models).data[0].id
-    except (msgspec.ValidationError, IndexError):
-        raise ServerError(f"{connection.url} lists no model; name one with --model") from None
+        return msgspec.convert(connection.get("/v1/models"), _Models).data
+    except msgspec.ValidationError:
+        return []
 
 
 async def drive(
@@ -113,9 +127,10 @@ async def drive(
     def clock() -> float:
         return time.perf_counter() - start
 
-    async def send(request: TraceRequest) -> Measurement:
-        body = _body(target, prompt_text(request, trace.block_size, seed), request.output_length)
-        sample = Measurement(clock(), prompt_tokens=request.input_length)
+    async def send(request: TraceRequest, model: str) -> Measurement:
+        text = prompt_text(request, trace.block_size, seed)
+        body = _body(target, model, text, request.output_length)
+        sample = Measurement(clock(), prompt_tokens=request.input_length, model=model)
         try:
             async with asyncio.timeout(target.timeout):
                 await _stream(client, target, body, sample, clock)
@@ -130,17 +145,19 @@ async def drive(
 
     tasks = []
     async with client, asyncio.TaskGroup() as running:
-        for request in trace.requests:
+        for request, number in zip(trace.requests, conversations(trace), strict=True):
             await asyncio.sleep(request.arrival - clock())
             await room.acquire()
-            tasks.append(running.create_task(send(request)))
+            tasks.append(
+                running.create_task(send(request, target.models[number % len(target.models)]))
+            )
     return [task.result() for task in tasks]
 
 
-def _body(target: Target, text: str, max_tokens: int) -> dict[str, object]:
+def _body(target: Target, model: str, text: str, max_tokens: int) -> dict[str, object]:
     chat = {"messages": [{"role": "user", "content": text}]}
     return {
-        "model": target.model,
+        "model": model,
         **(chat if target.endpoint == "chat" else {"prompt": text}),
         "max_tokens": max_tokens,
         "temperature": 0,

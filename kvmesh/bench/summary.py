@@ -48,6 +48,7 @@ class Summary:
     per_token: Spread | None  # each request's mean after its first token
     groups: dict[str, int]  # requests that each served
     errors: dict[str, int]  # most frequent first
+    models: dict[str, int]  # requests that each completed
 
     @classmethod
     def of(cls, samples: Sequence[Measurement]) -> "Summary":
@@ -74,6 +75,7 @@ class Summary:
             ),
             groups=dict(Counter(sample.group for sample in good if sample.group)),
             errors=dict(Counter(sample.error for sample in samples if sample.error).most_common()),
+            models=dict(Counter(sample.model for sample in good)),
         )
 
     def print(self, console: Console) -> None:
@@ -105,6 +107,8 @@ class Summary:
         totals.add_row("Hit rate", hits)
         if self.groups:
             totals.add_row("Groups", ", ".join(f"{g}: {n}" for g, n in sorted(self.groups.items())))
+        if len(self.models) > 1:
+            totals.add_row("Models", ", ".join(f"{m}: {n}" for m, n in sorted(self.models.items())))
         for error, count in list(self.errors.items())[:_ERRORS_SHOWN]:
             totals.add_row(f"Error ({count}×)", error)
         console.print(totals)

@@ -4,7 +4,7 @@ import math
 import random
 from collections.abc import Iterator
 from dataclasses import dataclass
-from itertools import count, islice
+from itertools import count, islice, takewhile
 from typing import Literal
 
 from kvmesh.simulate.trace import Trace, TraceLine, TraceRequest
@@ -84,6 +84,14 @@ def scaled(trace: Trace, requests: int | None, speed: float, length: float) -> T
         ],
         size,
     )
+
+
+def conversations(trace: Trace) -> Iterator[int]:
+    """A number for each request. It is the same for those that share more than all of them do."""
+    prompts = [request.blocks for request in trace.requests]
+    common = sum(1 for _ in takewhile(lambda each: len({*each}) == 1, zip(*prompts, strict=False)))
+    numbers: dict[tuple[int, ...], int] = {}
+    return (numbers.setdefault(blocks[: common + 1], len(numbers)) for blocks in prompts)
 
 
 def prompt_text(request: TraceRequest, block_size: int, seed: int) -> str:

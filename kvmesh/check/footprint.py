@@ -16,7 +16,7 @@ from torch import Tensor
 
 from kvmesh.cluster.cache.format import CacheFormat
 from kvmesh.cluster.cache.layout import CacheLayout, Lane
-from kvmesh.cluster.config.serve import GroupSettings
+from kvmesh.cluster.config.group import GroupSettings
 from kvmesh.cluster.model_files.draft_files import naming_draft
 from kvmesh.cluster.model_files.headers import TensorHeader
 from kvmesh.worker.cache.sizing import SlotCells

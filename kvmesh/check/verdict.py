@@ -7,13 +7,14 @@ from msgspec import Struct
 
 from kvmesh.check.footprint import Outline
 from kvmesh.check.layouts import Hardware, Layout, lay_out
-from kvmesh.cluster.config.serve import GroupSettings, ServeConfig
+from kvmesh.cluster.config.group import GroupSettings
+from kvmesh.cluster.config.serve import ServeConfig
 from kvmesh.cluster.errors import StartupError
 from kvmesh.cluster.model_files.draft_files import naming_draft
 from kvmesh.cluster.model_files.headers import read_headers
 from kvmesh.cluster.model_files.watched import ModelFiles
+from kvmesh.router.hosting.versions import reading_from
 from kvmesh.router.pipeline.service import load_text
-from kvmesh.router.versions import reading_from
 from kvmesh.worker.models import ModelSpec, inspect_model
 from kvmesh.worker.models.speculation import cuts_with_drafter, inspect_speculation
 from kvmesh.worker.quant.formats import method_of

@@ -27,8 +27,12 @@ def bench(
     url: Url = DEFAULT_URL,
     api_key: ApiKey = None,
     model: Annotated[
-        str | None, typer.Option(metavar="NAME", help="By default, the server's first.")
+        list[str] | None,
+        typer.Option(metavar="NAME", help="By default, the server's first. Repeat it for a mix."),
     ] = None,
+    adapters: Annotated[
+        bool, typer.Option("--adapters", help="Mix all of the model's adapters, in its place.")
+    ] = False,
     endpoint: Annotated[
         Literal["completions", "chat"], typer.Option(help="The route to call.")
     ] = "completions",
@@ -69,7 +73,7 @@ def bench(
     """Measure any OpenAI-compatible server, with a named workload or a trace."""
     import asyncio
 
-    from kvmesh.bench.client import Target, drive, first_model
+    from kvmesh.bench.client import Target, adapters_of, drive, first_model
     from kvmesh.bench.summary import Summary
     from kvmesh.client.connection import ServerClient
 
@@ -89,7 +93,9 @@ def bench(
     requests = scaled(requests, num_prompts, speed, length_scale)
     seed = secrets.randbits(32) if seed is None else seed
     connection = ServerClient(url, api_key)
-    target = Target(connection, model or first_model(connection), endpoint, timeout)
+    models = model or [first_model(connection)]
+    mix = adapters_of(connection, models) if adapters else models
+    target = Target(connection, mix, endpoint, timeout)
 
     errors = Console(stderr=True)
     columns = (*Progress.get_default_columns(), MofNCompleteColumn())
@@ -100,7 +106,7 @@ def bench(
 
     summary = Summary.of(samples)
     if as_json:
-        print(json.dumps({"model": target.model, "seed": seed, **asdict(summary)}, indent=2))
+        print(json.dumps({"model": models[0], "seed": seed, **asdict(summary)}, indent=2))
     else:
         summary.print(Console(markup=False, highlight=False, emoji=False))
     if plot:

@@ -25,6 +25,10 @@ def chat(
     ] = None,
     url: Url = DEFAULT_URL,
     api_key: ApiKey = None,
+    model: Annotated[
+        str | None,
+        typer.Option(metavar="NAME", help="A model or an adapter. By default, the server's first."),
+    ] = None,
     system_prompt: Annotated[
         str | None, typer.Option(metavar="TEXT", help="Open the conversation with this.")
     ] = None,
@@ -39,7 +43,7 @@ def chat(
     from kvmesh.client.connection import ServerClient
 
     options = {"max_tokens": max_tokens, "temperature": temperature}
-    conversation = _Conversation(ServerClient(url, api_key), system_prompt, options)
+    conversation = _Conversation(ServerClient(url, api_key), model, system_prompt, options)
     if message is None and not sys.stdin.isatty():
         try:
             message = sys.stdin.buffer.read().decode("utf-8-sig").strip()
@@ -54,8 +58,13 @@ def chat(
 
 
 class _Conversation:
-    def __init__(self, connection: "ServerClient", system: str | None, options: dict[str, Any]):
-        self.model: str = connection.get("/v1/models")["data"][0]["id"]
+    def __init__(
+        self,
+        connection: "ServerClient",
+        model: str | None,
+        system: str | None,
+        options: dict[str, Any],
+    ) -> None:
         self.notes = Console(
             stderr=True, markup=False, highlight=False, emoji=False, soft_wrap=True
         )
@@ -63,6 +72,18 @@ class _Conversation:
         self._options = options
         self._opening = [{"role": "system", "content": system}] if system else []
         self._turns: list[dict[str, str]] = []
+        self.choose(model)
+
+    def choose(self, name: str | None) -> None:
+        """With None, the server's first. The conversation goes on."""
+        if not (names := self.models()):
+            raise ServerError(f"{self._connection.url} serves no model")
+        if name not in (None, *names):
+            raise ServerError(f"there is no model {name!r}; the server has {', '.join(names)}")
+        self.model = name or names[0]
+
+    def models(self) -> list[str]:
+        return [card["id"] for card in self._connection.get("/v1/models")["data"]]
 
     def forget(self) -> None:
         self._turns.clear()
@@ -106,7 +127,9 @@ def _converse(conversation: _Conversation) -> None:
     with contextlib.suppress(ImportError):
         import readline  # noqa: F401  (gives `input` line editing and history)
 
-    conversation.notes.print(f"{conversation.model}. /clear starts again; /exit or Ctrl-D leaves.")
+    conversation.notes.print(
+        f"{conversation.model}. /clear starts again; /model switches; /exit or Ctrl-D leaves."
+    )
     while True:
         try:
             line = input("\n> ").strip()
@@ -118,6 +141,10 @@ def _converse(conversation: _Conversation) -> None:
         try:
             if line == "/clear":
                 conversation.forget()
+            elif line == "/model":
+                conversation.notes.print("\n".join(conversation.models()))
+            elif line.startswith("/model "):
+                conversation.choose(line.removeprefix("/model").strip())
             elif line:
                 conversation.say(line)
         except KeyboardInterrupt:

@@ -53,12 +53,14 @@ def check(config: Path | None, gpu_size: str | None, as_json: bool, **flags: Any
     from kvmesh.check.layouts import Hardware
     from kvmesh.check.verdict import check_model
 
-    verdict = check_model(settings, Hardware.of(settings, size))
+    verdicts = [check_model(each, Hardware.of(each, size)) for each in settings.served]
     if as_json:
-        print(msgspec.json.format(msgspec.json.encode(verdict)).decode())
+        shown = verdicts[0] if settings.models is None else verdicts
+        print(msgspec.json.format(msgspec.json.encode(shown)).decode())
     else:
-        _describe(verdict, Console(markup=False, highlight=False, emoji=False, soft_wrap=True))
-    raise typer.Exit(0 if verdict.fits else 1)
+        for verdict in verdicts:
+            _describe(verdict, Console(markup=False, highlight=False, emoji=False, soft_wrap=True))
+    raise typer.Exit(0 if all(verdict.fits for verdict in verdicts) else 1)
 
 
 def _print_note(text: str) -> None:

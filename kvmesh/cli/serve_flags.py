@@ -18,20 +18,23 @@ from rich.markup import escape
 
 from kvmesh.cli.options import Command
 from kvmesh.cluster.config.file import read_settings
-from kvmesh.cluster.config.serve import DEFAULT_MODEL, ServeConfig, json_object
+from kvmesh.cluster.config.model import DEFAULT_MODEL
+from kvmesh.cluster.config.serve import ServeConfig
 from kvmesh.cluster.config.sizes import format_size
 from kvmesh.cluster.config.sources import flag_name
+from kvmesh.cluster.config.values import json_object
 from kvmesh.cluster.config.vllm_flags import SHORT_FLAGS, VLLM_FLAGS, Takes
 from kvmesh.cluster.errors import StartupError
 
 # The panels of the help. Each lists the settings that open its runs of the model's fields.
 _PANELS = {
     "Where": ["host"],
-    "Model": ["model", "dtype"],
+    "Model": ["model", "dtype", "models"],
     "Replies": ["chat_template", "seed"],
     "Each group": ["tensor_parallel_size"],
     "Scaling and routing": ["replicas"],
     "Prefill groups": ["prefill_replicas"],
+    "Adapters": ["enable_lora"],
     "Cache": ["block_size"],
     "Access": ["api_key"],
     "Logs": ["log_level"],
@@ -43,7 +46,8 @@ _METAVARS = {
         "PORT": "port",
         "ADDRESS": "address",
         "NAME": "revision tokenizer tool_call_parser reasoning_parser generation_config",
-        "NAME...": "served_model_name",
+        "NAME...": "served_model_name models",
+        "NAME=PATH...": "lora_modules",
         "ORIGIN...": "allowed_origins",
         "JSON": "hf_overrides default_chat_template_kwargs override_generation_config "
         "speculative_config",
@@ -69,6 +73,8 @@ _TAKES: dict[str, Takes] = {
     **{name: flag.takes for name, flag in VLLM_FLAGS.items()},
     "served_model_name": "many",
     "allowed_origins": "many",
+    "lora_modules": "many",
+    "models": "many",
     "api_key": "many",  # as vLLM's does, so that a second key is refused, and not shown
     "config": "one",
     "gpu_size": "one",  # of `kvmesh check`
@@ -195,9 +201,12 @@ def _model_after_a_list(options: list[tuple[str, str, list[str]]]) -> list[str]:
     for name, _, values in options:
         last = values[-1]
         like_a_model = os.path.isdir(last) or ("/" in last and "://" not in last)
+        if name == "lora_modules":
+            like_a_model = "=" not in last and "{" not in last
         if (
             len(values) == 1
             or "model" in given
+            or "models" in given
             or not (like_a_model or name == "served_model_name")
         ):
             continue

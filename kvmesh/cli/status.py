@@ -1,4 +1,4 @@
-"""`kvmesh status`: the model and a table of its groups."""
+"""`kvmesh status`: each model, with tables of its groups and adapters."""
 
 import json
 import time
@@ -30,7 +30,7 @@ def status(
         bool, typer.Option("--link", help="Print the live page's link, with the made admin key.")
     ] = False,
 ) -> None:
-    """Show a running server's model and groups."""
+    """Show a running server's models, groups and adapters."""
     if link:
         print(_link(url))
         return
@@ -67,7 +67,7 @@ def _fetch(url: str, key: str | None) -> Any:
     if made := find_key(connection.url):
         connection = ServerClient(made.url, made.key, direct=True)
     cluster = connection.get("/admin/cluster")
-    if not (isinstance(cluster, dict) and {"model", "groups", "scaling"} <= cluster.keys()):
+    if not (isinstance(cluster, dict) and {"models", "groups", "scaling"} <= cluster.keys()):
         raise ServerError(f"{connection.url} does not answer like a kvmesh server")
     return cluster
 
@@ -98,17 +98,37 @@ def _watch(fetch: Callable[[], Any], console: Console, as_json: bool) -> None:
 
 
 def _describe(cluster: Any) -> RenderableType:
-    groups = cluster["groups"]
+    parts: list[RenderableType] = []
+    for model in cluster["models"]:
+        groups = [group for group in cluster["groups"] if group["id"] in model["groups"]]
+        parts += (Text(), _describe_model(model, groups), *_adapter_table(model["adapters"]))
+    return Group(*parts[1:]) if parts else Text("The server has no model yet.")
+
+
+def _adapter_table(adapters: list[Any]) -> list[RenderableType]:
+    table = Table(box=None, pad_edge=False, padding=(0, 1, 0, 0), header_style="dim")
+    for name in ("Adapter", "Version", "Rank", "In the slots of"):
+        table.add_column(name, overflow="fold")
+    for each in adapters:
+        groups = ", ".join(each["groups"]) or "-"
+        table.add_row(Text(each["name"]), each["digest"][:8], str(each["rank"]), Text(groups))
+    return [Text(), table] if adapters else []
+
+
+def _describe_model(model: Any, groups: list[Any]) -> RenderableType:
     prefill = [group for group in groups if group.get("role") == "prefill"]
     others = [group for group in groups if group not in prefill]
-    summary = _counts(others, "groups", cluster["scaling"])
-    if cluster["awaiting_group"]:
-        summary.append(f"{cluster['awaiting_group']} waiting for a group")
+    summary = _counts(others, "groups", model["scaling"])
+    if model["awaiting_group"]:
+        summary.append(f"{model['awaiting_group']} waiting for a group")
     if speculation := _speculation(groups):
         summary.append(speculation)
-    model = Text(cluster["model"], "bold", no_wrap=True, overflow="ignore")
-    heading = [model, Text(", ".join(summary))]
-    if scaling := cluster.get("prefill_scaling"):
+    name = Text(model["name"], "bold", no_wrap=True, overflow="ignore")
+    heading = [name, Text(", ".join(summary))]
+    if model["failure"]:
+        what = "failed" if model["state"] == "failed" else "its update failed"
+        heading.append(Text(f"{what}: {model['failure']}", "red"))
+    if scaling := model["prefill_scaling"]:
         handed = sum(group["counters"]["handover_tokens"] for group in others)
         incoming = sum(group["incoming"] for group in others)
         parts = _counts(prefill, "prefill groups", scaling)

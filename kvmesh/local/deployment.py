@@ -10,19 +10,19 @@ from pydantic import SecretStr
 from ray import serve
 from ray.exceptions import RayError, RayTaskError
 from ray.serve.exceptions import RayServeException
-from ray.serve.schema import ApplicationStatus, ApplicationStatusOverview
+from ray.serve.schema import ApplicationStatusOverview
 
-from kvmesh.cluster.config.roles import Role
 from kvmesh.cluster.config.serve import ServeConfig
 from kvmesh.cluster.errors import StartupError
 from kvmesh.cluster.protocol.messages import GroupState
 from kvmesh.cluster.ray_internals import begin_deleting
-from kvmesh.cluster.state.app_state import AppState, GroupRecord
+from kvmesh.cluster.state.app_state import AppState
 from kvmesh.local import admin_key, joined_ray
+from kvmesh.local.readiness import ModelStart, has_started
 from kvmesh.local.terminal import Terminal, base_url
-from kvmesh.serve.app import bind
+from kvmesh.serve.app import bind, parts_of
 from kvmesh.serve.ingress import with_serve_address
-from kvmesh.serve.resources import Capacity, fit
+from kvmesh.serve.resources import Capacity, fit_all
 from kvmesh.serve.shared_port import SharedPort
 from kvmesh.worker.serve.replica import RETIRE_SLACK_SECONDS
 
@@ -45,6 +45,10 @@ class Deployment:
         self._port = port
         self._terminal = terminal
         self._app_state = AppState(APP_NAME)
+        self._models = [
+            ModelStart(each, part, AppState(APP_NAME, part))
+            for part, each in parts_of(config).items()
+        ]
 
     def run(self, stop_asked: Callable[[], bool], stop_insisted: Callable[[], bool]) -> None:
         if stop_asked():
@@ -52,7 +56,7 @@ class Deployment:
         if self._port is None:
             joined_ray.refuse_to_replace(APP_NAME)
         capacity = Capacity.of_cluster()
-        fit(self._config, capacity)  # refuse before anything is started
+        fit_all(self._config.served, capacity)  # refuse before anything is started
         with self._terminal.step("Starting Ray Serve"):
             self._start_serve()
             self._deploy(capacity)
@@ -61,10 +65,9 @@ class Deployment:
             # The key is withdrawn before the drain, which frees the port for any other server.
             with self._sharing_made_key() as link:
                 with self._terminal.step("Starting the groups"):
-                    groups = self._wait_until_ready(stop_asked)
-                if groups is not None:
-                    served = True
-                    self._terminal.ready(self._config, groups, link)
+                    served = self._wait_until_ready(stop_asked)
+                if served:
+                    self._terminal.ready(self._config, self._models, link)
                     self._watch(stop_asked)
         except RayError as error:
             raise StartupError(f"lost the Ray cluster: {type(error).__name__}") from error
@@ -120,7 +123,7 @@ class Deployment:
             joined_ray.check_exposure(config, self._config)
 
     def _deploy(self, capacity: Capacity) -> None:
-        self._app_state.forget()
+        self._forget()
         port_at = self._port.offered_at if self._port else None
         target = serve.RunTarget(bind(self._config, capacity, port_at), name=APP_NAME)
         try:
@@ -135,37 +138,22 @@ class Deployment:
         if self._port is None:
             joined_ray.mark_as_ours(APP_NAME)
 
-    def _wait_until_ready(self, stop_asked: Callable[[], bool]) -> list[GroupRecord] | None:
+    def _wait_until_ready(self, stop_asked: Callable[[], bool]) -> bool:
         last_busy = time.monotonic()
-        loaded: dict[str, Role] = {}
         while not stop_asked():
-            status, groups = self._status(), self._app_state.groups()
-            self._raise_failure(status)
-            starting = [group for group in groups if group.listing.state is GroupState.STARTING]
-            # Remembered, since with a short downscale delay the first group is soon gone again.
-            loaded |= {g.listing.id: g.listing.role for g in groups if g not in starting}
-            enough = all(
-                [*loaded.values()].count(role) >= own.initial_groups
-                for role, own in self._config.roles.items()
-            )
-            if enough and status.status is ApplicationStatus.RUNNING:
+            if has_started(self._models, self._app_state, self._status()):
                 self._wait_for_health()
-                return [group for group in groups if group.listing.state is GroupState.READY]
+                return True
+            sound = [model for model in self._models if not model.failure]
+            starting = [(m, group) for m in sound for group in m.in_state(GroupState.STARTING)]
             if starting:
-                last_busy = time.monotonic()
-                self._terminal.progress(starting[0].progress or "starting the ranks")
-            elif not enough:
+                (model, group), last_busy = starting[0], time.monotonic()
+                named = f" for {model.config.model_name}" * bool(model.part)
+                self._terminal.progress((group.progress or "starting the ranks") + named)
+            elif not all(model.loaded for model in sound):
                 self._await_room(time.monotonic() - last_busy)
             time.sleep(_POLL_SECONDS)
-        return None
-
-    def _raise_failure(self, status: ApplicationStatusOverview) -> None:
-        if failure := self._app_state.failure():
-            raise StartupError(failure)
-        if status.status in (ApplicationStatus.DEPLOY_FAILED, ApplicationStatus.UNHEALTHY):
-            messages = [status.message, *(d.message for d in status.deployments.values())]
-            cause = max(messages, key=len).strip().rpartition("\n")[2]
-            raise StartupError(f"could not start: {cause} (--log-level debug shows more)")
+        return False
 
     def _await_room(self, waited: float) -> None:
         if waited > _PLACEMENT_SECONDS:
@@ -178,28 +166,38 @@ class Deployment:
 
     def _wait_for_health(self) -> None:
         deadline = time.monotonic() + _HEALTH_SECONDS
+        expected = any(each.initial_groups for each in self._config.served)
         with httpx.Client(base_url=base_url(self._config), trust_env=False, verify=False) as client:
             while time.monotonic() < deadline:
                 try:
                     status = client.get("/health").status_code
                 except httpx.TransportError:
                     status = None
-                if status == 200 or (status == 503 and self._config.initial_groups == 0):
+                if status == 200 or (status == 503 and not expected):
                     return
                 time.sleep(_POLL_SECONDS / 4)
 
     def _watch(self, stop_asked: Callable[[], bool]) -> None:
         """Until asked to stop, pass on why later groups cannot start, and notice a lost cluster."""
-        checked, shown = time.monotonic(), None
+        checked = time.monotonic()
+        states = {"": self._app_state} | {
+            m.config.model_name: m.state for m in self._models if m.part
+        }
+        shown = {model.config.model_name: model.failure for model in self._models}
         while not stop_asked():
             time.sleep(_POLL_SECONDS)
             if time.monotonic() - checked > _WATCH_SECONDS:
                 checked = time.monotonic()
                 if self._port is None:  # it is costly, and nobody else can reach a private cluster
                     self._status()
-                if (failure := self._app_state.failure()) and failure != shown:
-                    shown = failure
-                    self._terminal.warn(failure)
+                for name, state in states.items():
+                    if (failure := state.failure()) and failure != shown.get(name):
+                        shown[name] = failure
+                        self._terminal.warn(f"{name}: {failure}" if name else failure)
+
+    def _forget(self) -> None:
+        for state in (self._app_state, *(model.state for model in self._models if model.part)):
+            state.forget()
 
     def _status(self) -> ApplicationStatusOverview:
         status = serve.status().applications.get(APP_NAME)
@@ -211,13 +209,14 @@ class Deployment:
         if self._port is not None:
             self._port.close()
         begin_deleting(APP_NAME)
-        deadline = time.monotonic() + self._config.drain_timeout + RETIRE_SLACK_SECONDS + 5
+        longest = max(each.drain_timeout for each in (self._config, *self._config.served))
+        deadline = time.monotonic() + longest + RETIRE_SLACK_SECONDS + 5
         while APP_NAME in serve.status().applications:
             if stop_insisted() or time.monotonic() > deadline:
                 break
             time.sleep(_POLL_SECONDS)
         else:
-            self._app_state.forget()
+            self._forget()
         self._app_state.responses.delete_all()  # a joined cluster would keep them
 
     def _remove_from_joined_cluster(self) -> None:

@@ -66,12 +66,8 @@ def serve_until_stopped(config: ServeConfig) -> None:
         prepare_environment()
         # An existing cluster's nodes may have ports, folders and hub access that we lack.
         port = SharedPort(config.host, config.port)
-        with terminal.step(f"Reading {config.model_name}"):
-            fetch_metadata(config)
-        asked = config.speculative_config
-        if asked and asked.model and asked.num_speculative_tokens != 0:
-            with terminal.step(f"Reading {asked.model}"), naming_draft():
-                fetch_metadata(draft_settings(config))
+        if config.models is None:  # of several, one may fail and the others serve
+            _fetch_early(config, terminal)
     stop = StopRequest()
     logs = contextlib.nullcontext() if config.log_level == "debug" else terminal.holding_logs()
     with logs, _working_folder() as folder, _ray(config, folder, terminal):
@@ -83,6 +79,15 @@ def serve_until_stopped(config: ServeConfig) -> None:
             port.offer(folder)
         deployment = Deployment(config, terminal, port)
         deployment.run(stop.asked, stop.insisted)
+
+
+def _fetch_early(config: ServeConfig, terminal: Terminal) -> None:
+    with terminal.step(f"Reading {config.model_name}"):
+        fetch_metadata(config)
+    asked = config.speculative_config
+    if asked and asked.model and asked.num_speculative_tokens != 0:
+        with terminal.step(f"Reading {asked.model}"), naming_draft():
+            fetch_metadata(draft_settings(config))
 
 
 def _quieten_ray() -> None:
@@ -111,7 +116,8 @@ def _ray(config: ServeConfig, folder: Path, terminal: Terminal) -> Iterator[None
                 stack.enter_context(joined_ray(config.address))
         else:
             cpu_only_torch = metadata.version("torch").endswith("+cpu")
-            use_gpus = config.device == "cuda" or (config.device == "auto" and not cpu_only_torch)
+            devices = {each.device for each in config.served}
+            use_gpus = "cuda" in devices or ("auto" in devices and not cpu_only_torch)
             with terminal.step("Starting a private Ray cluster"):
                 stack.enter_context(private_ray(folder, use_gpus))
         yield

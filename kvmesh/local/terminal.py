@@ -19,10 +19,13 @@ from kvmesh.cluster.config.addresses import http_url
 from kvmesh.cluster.config.roles import Role
 from kvmesh.cluster.config.serve import ServeConfig
 from kvmesh.cluster.config.sizes import format_size
-from kvmesh.cluster.protocol.messages import GroupInfo
+from kvmesh.cluster.protocol.messages import GroupInfo, GroupState
 
 if TYPE_CHECKING:
-    from kvmesh.cluster.state.app_state import GroupRecord
+    from kvmesh.local.readiness import ModelStart
+
+
+_NAMED_ADAPTERS = 8
 
 
 def base_url(config: ServeConfig) -> str:
@@ -78,37 +81,10 @@ class Terminal:
             return link
         return page.as_uri() if page else None
 
-    def ready(self, config: ServeConfig, groups: Sequence["GroupRecord"], link: str | None) -> None:
+    def ready(self, config: ServeConfig, models: Sequence["ModelStart"], link: str | None) -> None:
         from kvmesh.router.http.access import admin_is_closed
 
-        rows = [("Model", config.model_name)]
-        prefill = [g.listing.info for g in groups if g.listing.role is Role.PREFILL]
-        groups = [group for group in groups if group.listing.role is Role.BOTH]
-        if groups and (info := groups[0].listing.info):
-            ranks = _count(len(info.ranks), "rank")
-            size = " in ".join(
-                filter(None, (format_size(info.pool_bytes), info.layout.format.kv_type))
-            )
-            types = info.dtype + (f", with {info.quantization} weights" * bool(info.quantization))
-            rows += [
-                ("Groups", f"{len(groups)} of {ranks} each, on {info.device} in {types}"),
-                *_layout_rows(info),
-                ("Kernels", info.kernels),
-                ("Drafts", _drafts(config, info.speculation)),
-                (
-                    "KV cache",
-                    f"{info.pool_tokens:,} tokens a group ({size}); "
-                    f"context up to {info.max_model_len:,}",
-                ),
-            ]
-        least, most = config.replica_bounds
-        if config.replicas is None and least != most:
-            rows.append(("Scaling", f"{least} to {most} groups"))
-        if own := config.roles.get(Role.PREFILL):
-            text = f"{_count(len(prefill), 'group')} of {_count(own.group_size, 'rank')} each"
-            least, most = own.replica_bounds
-            scales = own.replicas is None and least != most
-            rows.append(("Prefill", text + f", scaling from {least} to {most}" * scales))
+        rows = [row for model in models for row in _model_rows(model)]
         if link:
             rows.append(("Live page", link))
         self._console.print()
@@ -121,9 +97,50 @@ class Terminal:
                 "set KVMESH_API_KEY"
             )
         self._console.print(Text.assemble("Serving at ", (base_url(config), "bold green")))
-        self._console.print(f"\n  {_curl_line(config)}\n")
+        if sound := [model.config.model_name for model in models if not model.failure]:
+            self._console.print(f"\n  {_curl_line(config, sound[0])}\n")
         sys.stderr = self._stderr
         sys.stderr.write(self._held.getvalue())
+
+
+def _model_rows(model: "ModelStart") -> list[tuple[str, str]]:
+    config, groups = model.config, model.in_state(GroupState.READY)
+    rows = [("Model", config.model_name)]
+    if model.failure:
+        return [*rows, ("Failed", " ".join(model.failure.split()))]
+    prefill = [g.listing.info for g in groups if g.listing.role is Role.PREFILL]
+    groups = [group for group in groups if group.listing.role is Role.BOTH]
+    if groups and (info := groups[0].listing.info):
+        ranks = _count(len(info.ranks), "rank")
+        size = " in ".join(filter(None, (format_size(info.pool_bytes), info.layout.format.kv_type)))
+        types = info.dtype + (f", with {info.quantization} weights" * bool(info.quantization))
+        rows += [
+            ("Groups", f"{len(groups)} of {ranks} each, on {info.device} in {types}"),
+            *_layout_rows(info),
+            ("Kernels", info.kernels),
+            ("Drafts", _drafts(config, info.speculation)),
+            (
+                "KV cache",
+                f"{info.pool_tokens:,} tokens a group ({size}); "
+                f"context up to {info.max_model_len:,}",
+            ),
+        ]
+    least, most = config.replica_bounds
+    if config.replicas is None and least != most:
+        rows.append(("Scaling", f"{least} to {most} groups"))
+    if own := config.roles.get(Role.PREFILL):
+        text = f"{_count(len(prefill), 'group')} of {_count(own.group_size, 'rank')} each"
+        least, most = own.replica_bounds
+        scales = own.replicas is None and least != most
+        rows.append(("Prefill", text + f", scaling from {least} to {most}" * scales))
+    if config.adapter_slots:
+        names = ", ".join(module.name for module in config.lora_modules[:_NAMED_ADAPTERS])
+        more = len(config.lora_modules) - _NAMED_ADAPTERS
+        slots = f"{_count(config.adapter_slots, 'slot')} of rank {config.max_lora_rank}"
+        rows.append(
+            ("Adapters", f"{names or 'none yet'}{f' and {more} more' * (more > 0)}; {slots}")
+        )
+    return rows
 
 
 def _layout_rows(info: GroupInfo) -> Iterator[tuple[str, str]]:
@@ -147,9 +164,9 @@ def _count(number: int, noun: str) -> str:
     return f"{number} {noun}{'s' * (number != 1)}"
 
 
-def _curl_line(config: ServeConfig) -> str:
+def _curl_line(config: ServeConfig, model: str) -> str:
     body = {
-        "model": config.model_name,
+        "model": model,
         "messages": [{"role": "user", "content": "Say hello."}],
         "max_tokens": 64,
     }

@@ -17,7 +17,7 @@ _DECIDE_SECONDS = 0.4
 
 
 def autoscaling_config(
-    config: ServeConfig, updating: bool, role: Role = Role.BOTH
+    config: ServeConfig, updating: bool, role: Role = Role.BOTH, part: str = ""
 ) -> AutoscalingConfig:
     """`config` is the role's own."""
     return AutoscalingConfig(
@@ -32,14 +32,18 @@ def autoscaling_config(
         look_back_period_s=3,
         policy=AutoscalingPolicy(
             policy_function=Autoscaler,
-            policy_kwargs={"role": role.value, **config.model_dump(include=_SETTINGS)},
+            policy_kwargs={
+                "role": role.value,
+                "part": part,
+                **config.model_dump(include=_SETTINGS),
+            },
         ),
     )
 
 
 class Autoscaler:
-    def __init__(self, role: str, **settings: Any) -> None:
-        self._role = Role(role)
+    def __init__(self, role: str, part: str, **settings: Any) -> None:
+        self._role, self._part = Role(role), part
         self._config = ServeConfig(**settings)
         self._policy = ScalingPolicy(self._config)
         self._decided_at = -_DECIDE_SECONDS
@@ -51,7 +55,7 @@ class Autoscaler:
             return context.target_num_replicas, {}
         self._decided_at = now
         assert context.app_name is not None
-        app_state = AppState(context.app_name)
+        app_state = AppState(context.app_name, self._part)
         wake = app_state.last_wake(self._role)
         woken, self._last_wake = wake != self._last_wake, wake
         seen = Observation(

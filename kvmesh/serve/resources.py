@@ -1,12 +1,14 @@
 """Fits the groups to a Ray cluster: the device, what each rank reserves, and whether all fit."""
 
 import math
-from dataclasses import dataclass
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
 
 import ray
 
+from kvmesh.cluster.config.group import GroupSettings
 from kvmesh.cluster.config.roles import Role
-from kvmesh.cluster.config.serve import GroupSettings, ServeConfig
+from kvmesh.cluster.config.serve import ServeConfig
 from kvmesh.cluster.errors import StartupError
 from kvmesh.cluster.ray_internals import local_gpus
 from kvmesh.cluster.state.app_state import any_group_lives
@@ -30,7 +32,8 @@ class Resources:
         """How many such ranks fit."""
         by_cpu = self.cpus // rank.cpus if rank.cpus else math.inf
         # A rank cannot straddle two GPUs.
-        by_gpu = int(self.gpus) * int(1 / rank.gpus + 1e-9) if rank.gpus else math.inf
+        whole, rest = divmod(self.gpus + 1e-9, 1)
+        by_gpu = whole * ((1 + 1e-9) // rank.gpus) + rest // rank.gpus if rank.gpus else math.inf
         return min(by_cpu, by_gpu)
 
 
@@ -95,6 +98,25 @@ def fit(config: ServeConfig, capacity: Capacity) -> Fit:
     return Fit(device, rank, capacity.free.holds(rank) >= largest)
 
 
+def fit_all(models: Sequence[ServeConfig], capacity: Capacity) -> list[Fit]:
+    """As `fit`, for models that start together."""
+    fits = []
+    for config in models:
+        try:
+            fits.append(fit(config, capacity))
+        except StartupError as error:
+            beside = " beside the models before it" * bool(fits)
+            named = f"for {config.model_name}{beside}, " * (len(models) > 1)
+            raise StartupError(f"{named}{error}") from None
+        rank, count = fits[-1].rank, _first_ranks(config)
+        total, free = (
+            Resources(room.cpus - count * rank.cpus, room.gpus - count * rank.gpus)
+            for room in (capacity.total, capacity.free)
+        )
+        capacity = replace(capacity, total=total, free=free)
+    return fits
+
+
 def bundles_of(config: GroupSettings, rank: Resources) -> list[dict[str, float]]:
     """A group's placement group."""
     count = ranks_in_bundle(config)
@@ -117,10 +139,15 @@ def _check_stages(config: GroupSettings, rank: Resources, nodes: tuple[Resources
         )
 
 
-def _check_room(config: ServeConfig, rank: Resources, room: Resources) -> None:
+def _first_ranks(config: ServeConfig) -> int:
     ranks = max(config.initial_groups, 1) * config.group_size
     if prefill := config.roles.get(Role.PREFILL):
         ranks += prefill.initial_groups * prefill.group_size
+    return ranks
+
+
+def _check_room(config: ServeConfig, rank: Resources, room: Resources) -> None:
+    ranks = _first_ranks(config)
     for kind, alone, each, given in (
         ("GPU", Resources(gpus=rank.gpus), rank.gpus, room.gpus),
         ("CPU", Resources(cpus=rank.cpus), rank.cpus, room.cpus),

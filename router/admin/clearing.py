@@ -2,9 +2,9 @@
 
 import asyncio
 import logging
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 
-from kvmesh.cluster.cache.key import CacheKey
+from kvmesh.cluster.cache.key import CacheScope, WholeTenant
 from kvmesh.cluster.errors import RequestError
 from kvmesh.cluster.protocol.messages import Cleared
 from kvmesh.cluster.state.response_store import SharedResponses
@@ -18,20 +18,23 @@ _LIST_SECONDS = 2.0
 _DISK_SECONDS = 120.0
 
 
-async def clear(fleet: Fleet, responses: SharedResponses, key: CacheKey | None) -> dict[str, int]:
+async def clear(
+    fleets: Sequence[Fleet], responses: SharedResponses, key: CacheScope
+) -> dict[str, int]:
     """How many spans each group dropped. If any place is missed, the rest are still cleared."""
     faults = []
-    spans, missed = await _clear_groups(fleet, key)
-    if missed or len(fleet.registry.members) > 1:
+    spans, missed = await _clear_groups(fleets, key)
+    if missed or sum(len(fleet.registry.members) for fleet in fleets) > 1:
         # A group that was cleared may have taken blocks from one that was not yet, in a pull or
         # through a shared folder. Now none has any to give.
-        again, missed = await _clear_groups(fleet, key)
+        again, missed = await _clear_groups(fleets, key)
         spans |= {group: spans.get(group, 0) + count for group, count in again.items()}
     if missed:
         faults.append(f"These groups could not be cleared: {', '.join(missed)}.")
-    if fleet.config.disk_cache is not None:
-        faults += await _clear_other_disks(fleet, key, spans)
-    await fleet.discovery.disks.catch_up(_LIST_SECONDS)
+    for fleet in fleets:
+        if fleet.config.disk_cache is not None:
+            faults += await _clear_other_disks(fleet, key, spans)
+    await asyncio.gather(*(fleet.discovery.disks.catch_up(_LIST_SECONDS) for fleet in fleets))
     try:
         stored = await responses.clear(key)
     except ConnectionError as error:
@@ -45,17 +48,23 @@ async def clear(fleet: Fleet, responses: SharedResponses, key: CacheKey | None) 
     return spans
 
 
-def _whose(key: CacheKey | None) -> str:
+def _whose(key: CacheScope) -> str:
     """A salt is a secret, and stays out of the log."""
     if key is None:
         return "the whole cache"
-    return "the cache with no salt" if key.salt is None else "the cache of one salt"
+    if isinstance(key, WholeTenant):
+        return f"the cache of tenant {key.name}"
+    whose = "the cache with no salt" if key.salt is None else "the cache of one salt"
+    return whose + (f" of tenant {key.tenant}" if key.tenant else "")
 
 
-async def _clear_groups(fleet: Fleet, key: CacheKey | None) -> tuple[dict[str, int], list[str]]:
-    await fleet.discovery.linked(_LINK_SECONDS)
+async def _clear_groups(
+    fleets: Sequence[Fleet], key: CacheScope
+) -> tuple[dict[str, int], list[str]]:
+    await asyncio.gather(*(fleet.discovery.linked(_LINK_SECONDS) for fleet in fleets))
     members = [
         member
+        for fleet in fleets
         for member in fleet.registry.members.values()
         if member.link is not None or (member.listed and member.listing.info is not None)
     ]
@@ -65,9 +74,7 @@ async def _clear_groups(fleet: Fleet, key: CacheKey | None) -> tuple[dict[str, i
     return spans, [group for group, answer in results.items() if not (answer and answer.whole)]
 
 
-async def _clear_other_disks(
-    fleet: Fleet, key: CacheKey | None, cleared: Collection[str]
-) -> list[str]:
+async def _clear_other_disks(fleet: Fleet, key: CacheScope, cleared: Collection[str]) -> list[str]:
     """A node's folder outlives the groups that wrote it."""
     try:
         async with asyncio.timeout(_DISK_SECONDS):
@@ -77,7 +84,7 @@ async def _clear_other_disks(
     return [f"The disk cache of node {node} could not be cleared." for node in nodes]
 
 
-async def _ask(member: Member, key: CacheKey | None) -> Cleared | None:
+async def _ask(member: Member, key: CacheScope) -> Cleared | None:
     try:
         return await member.link.clear(key) if member.link else None
     except ConnectionError:

@@ -3,6 +3,7 @@
 from kvmesh.cluster.config.roles import Role
 from kvmesh.cluster.config.serve import ServeConfig
 from kvmesh.router.admin.views import ClusterView
+from kvmesh.router.hosting.host import ModelState
 
 _FEW_HITS = 0.5
 
@@ -17,6 +18,12 @@ def hints(
 ) -> list[str]:
     found = []
     scaling, groups = cluster.scaling, [g for g in cluster.groups if g.role is Role.BOTH]
+    for model in cluster.models:
+        if model.failure:
+            whose = (
+                model.name if model.state is ModelState.FAILED else f"The update of {model.name}"
+            )
+            found.append(f"{whose} has failed: {model.failure}.")
     if not cluster.directory_up:
         found.append("Ray's head does not answer. Requests are served, but nothing can scale.")
     if scaling.held == 0:
@@ -34,6 +41,8 @@ def hints(
     prefill = [group for group in cluster.groups if group.role is Role.PREFILL]
     if sum(group.waiting for group in prefill) > 2 * len(prefill):
         found.append("Prompts are queueing for the prefill groups. Allow or hold more of those.")
+    if any(g.waiting and g.adapters and not g.adapters.idle_slots for g in groups):
+        found.append("Requests wait while every adapter slot is in use. Raise --max-loras.")
     if preemptions:
         found.append(
             "Sequences are being preempted for lack of blocks. "

@@ -1,18 +1,21 @@
 """Prometheus series for the whole cluster.
 
 A group's series come from its load reports, which every gateway has. A gateway's own series travel
-to the other gateways as `MetricFamily` values. Each sample is labelled with its group or gateway.
+to the other gateways as `MetricFamily` values. A sample is labelled with its group or gateway, and
+with its model if it has one.
 """
 
 import json
 from collections.abc import Iterable, Iterator
 
 from msgspec import Struct
-from prometheus_client import Metric, generate_latest
+from prometheus_client import CollectorRegistry, Metric, generate_latest
 
 from kvmesh.cluster.protocol.messages import GroupState
-from kvmesh.router.admin.views import GroupView
+from kvmesh.router.admin.gateway_metrics import GatewayMetrics
+from kvmesh.router.admin.views import GroupView, group_views
 from kvmesh.router.fleet import Fleet
+from kvmesh.router.hosting.host import ModelHost
 
 
 class MetricSample(Struct, array_like=True):
@@ -30,6 +33,11 @@ class MetricFamily(Struct, array_like=True):
 
 _HELP = {
     "groups": "Groups, by state.",
+    "model_failed": "1 while a model, or its latest update, cannot start.",
+    "adapters": "Adapters that requests can name.",
+    "adapters_resident": "Adapters in a group's slots.",
+    "adapter_loads_total": "Adapters that a group has put into a slot.",
+    "adapter_load_failures_total": "Adapters that a group could not load.",
     "sequences_running": "Sequences in the running batch.",
     "sequences_waiting": "Sequences queued in a group.",
     "queued_tokens": "Prompt tokens that a group has yet to compute.",
@@ -70,8 +78,8 @@ def _family(name: str, value: float, **labels: str) -> MetricFamily:
     )
 
 
-def gateway_families(fleet: Fleet) -> list[MetricFamily]:
-    families = [
+def _collected(registry: CollectorRegistry) -> list[MetricFamily]:
+    return [
         MetricFamily(
             metric.name,
             metric.type,
@@ -82,8 +90,33 @@ def gateway_families(fleet: Fleet) -> list[MetricFamily]:
                 if not sample.name.endswith("_created")
             ],
         )
-        for metric in fleet.metrics.registry.collect()
+        for metric in registry.collect()
     ]
+
+
+def _labelled(families: list[MetricFamily], **labels: str) -> list[MetricFamily]:
+    for family in families:
+        for sample in family.samples:
+            sample.labels |= labels
+    return families
+
+
+def gateway_families(
+    gateway: str, counted: GatewayMetrics, hosts: Iterable[ModelHost]
+) -> list[MetricFamily]:
+    families = _collected(counted.registry)
+    for host in _named(hosts):
+        families += _labelled(_fleet_families(host.fleet), model=host.names[0])
+    return _labelled(families, gateway=gateway)
+
+
+def _named(hosts: Iterable[ModelHost]) -> list[ModelHost]:
+    """Two with one name would give the same series twice."""
+    return [host for host in hosts if not host.clash]
+
+
+def _fleet_families(fleet: Fleet) -> list[MetricFamily]:
+    families = _collected(fleet.metrics.registry)
     families += [
         _family("requests_in_flight", fleet.dispatcher.in_flight),
         _family("requests_awaiting_group", fleet.dispatcher.waiting),
@@ -96,13 +129,20 @@ def gateway_families(fleet: Fleet) -> list[MetricFamily]:
                 _family("index_lag_seconds", member.link.lag, group=group),
                 _family("index_snapshots_total", member.snapshots, group=group),
             ]
-    for family in families:
-        for sample in family.samples:
-            sample.labels["gateway"] = fleet.gateway_id
     return families
 
 
-def group_families(groups: list[GroupView]) -> Iterator[MetricFamily]:
+def model_families(hosts: Iterable[ModelHost]) -> Iterator[MetricFamily]:
+    for host in _named(hosts):
+        families = [
+            _family("model_failed", int(host.failure is not None)),
+            _family("adapters", len(host.adapters)),
+            *_group_families(group_views(host)),
+        ]
+        yield from _labelled(families, model=host.names[0])
+
+
+def _group_families(groups: list[GroupView]) -> Iterator[MetricFamily]:
     for state in GroupState:
         yield _family("groups", sum(view.state is state for view in groups), state=state.value)
     for view in groups:
@@ -131,6 +171,10 @@ def group_families(groups: list[GroupView]) -> Iterator[MetricFamily]:
         ):
             yield _family(name, value, group=group)
         yield _family("group_role", 1, group=group, role=view.role.value)
+        if slots := view.adapters:
+            yield _family("adapters_resident", len(slots.resident), group=group)
+            yield _family("adapter_loads_total", slots.loads, group=group)
+            yield _family("adapter_load_failures_total", slots.failures, group=group)
         for use in ("free", "cached", "leased"):
             yield _family("device_blocks", getattr(blocks, use), group=group, state=use)
         for tier, held in (
@@ -162,13 +206,13 @@ def exposition(families: Iterable[MetricFamily]) -> bytes:
     return generate_latest(_Merged(families))
 
 
-def expert_exposition(fleet: Fleet) -> bytes:
+def expert_exposition(hosts: Iterable[ModelHost]) -> bytes:
     """Written directly: a group may have 15,000 series, and the gateway's loop waits for them."""
     name, lines = "kvmesh_expert_tokens_total", list[str]()
-    for group, member in fleet.registry.members.items():
-        label = json.dumps(group, ensure_ascii=False)
+    for host, member in ((h, m) for h in _named(hosts) for m in h.fleet.registry.members.values()):
+        group, model = (json.dumps(x, ensure_ascii=False) for x in (member.id, host.names[0]))
         for layer, counts in sorted(member.link.experts.items()) if member.link else ():
-            rest = f'group={label},layer="{layer}"'
+            rest = f'group={group},layer="{layer}",model={model}'
             lines += (f'{name}{{expert="{n}",{rest}}} {count}\n' for n, count in enumerate(counts))
     head = f"# HELP {name} {_HELP['expert_tokens_total']}\n# TYPE {name} counter\n"
     return "".join([head, *lines]).encode() if lines else b""

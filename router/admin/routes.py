@@ -18,14 +18,15 @@ from kvmesh.cluster.errors import RequestError
 from kvmesh.cluster.index import Location, Prompt, encode_snapshot
 from kvmesh.cluster.state.response_store import SharedResponses
 from kvmesh.router.admin.clearing import clear
-from kvmesh.router.admin.gateway_clears import GatewayClears
 from kvmesh.router.admin.monitor import Monitor
-from kvmesh.router.admin.views import ClusterView, cluster_view
+from kvmesh.router.admin.notices import CacheCleared, Notices
+from kvmesh.router.admin.views import ClusterView
 from kvmesh.router.api.model import PromptBody
-from kvmesh.router.fleet import Fleet
+from kvmesh.router.hosting.host import ModelHost, ModelState
 from kvmesh.router.http.body import off_loop_if, read_body, read_struct
+from kvmesh.router.http.errors import head_is_away
 from kvmesh.router.http.openapi import operation
-from kvmesh.router.pipeline.service import CurrentService
+from kvmesh.router.pipeline.catalog import Catalog
 
 _MSGPACK_TYPES = ("application/msgpack", "application/x-msgpack", "application/vnd.msgpack")
 _BLOCKS_A_TURN = 1024
@@ -35,6 +36,7 @@ class ScaleRequest(BaseModel):
     # A misspelt field must not pass for a role that is left as it is.
     model_config = ConfigDict(extra="forbid")
 
+    model: str | None = Field(default=None, description="Needed if there are several.")
     replicas: int | None = Field(
         default=None, strict=True, description="Null returns it to the autoscaler."
     )
@@ -83,18 +85,15 @@ class ClearedSpans(Struct):
 class AdminRoutes:
     def __init__(
         self,
-        fleet: Fleet,
+        catalog: Catalog[ModelHost],
         monitor: Monitor,
-        current: CurrentService,
         responses: SharedResponses,
-        gateways: GatewayClears,
+        notices: Notices,
     ) -> None:
-        self._fleet = fleet
-        self._registry = fleet.registry
+        self._catalog = catalog
         self._monitor = monitor
-        self._current = current
         self._responses = responses
-        self._gateways = gateways
+        self._notices = notices
 
     def add_to(self, app: FastAPI) -> None:
         def add(path: str, handler: Callable[..., Any], body: type | None, reply: type) -> None:
@@ -116,63 +115,65 @@ class AdminRoutes:
         app.add_api_route("/admin/overview", self.overview, include_in_schema=False)
 
     async def health(self) -> Response:
-        """200 if a request would be served, at once or by waking a group; else 503."""
-        registry = self._registry
-        if registry.ready():
-            return _json(Health("ready"))
-        if registry.held == 0:
-            return _json(Health("held at zero groups"), 503)
-        may_rest = self._fleet.config.replica_bounds[0] == 0 and registry.held is None
-        if may_rest and registry.directory_up and registry.polled_at is not None:
-            return _json(Health("scaled to zero"))
-        return _json(Health("no group is ready"), 503)
+        """200 if some model would serve a request, at once or by waking a group; else 503."""
+        states = {host.state for host in self._catalog.models()} or {ModelState.STARTING}
+        best = next(state for state in ModelState if state in states)
+        return _json(Health(best), 200 if best in (ModelState.READY, ModelState.RESTING) else 503)
 
     async def metrics(self) -> Response:
         """Prometheus text for the whole cluster."""
         return Response(self._monitor.metrics(), media_type=CONTENT_TYPE_PLAIN_0_0_4)
 
-    async def cluster(self) -> Response:
-        """The groups, with their ranks, load and blocks."""
-        return _json(cluster_view(self._fleet))
+    async def cluster(self, model: str | None = None) -> Response:
+        """The models, and their groups with ranks, load and blocks."""
+        return _json(self._monitor.cluster(self._catalog.model(model) if model else None))
 
-    async def overview(self) -> Response:
+    async def overview(self, model: str | None = None) -> Response:
         """What the live page shows. Its shape may change between releases."""
-        return _json(self._monitor.overview())
+        hosts = self._catalog.models()
+        named = (host for host in hosts if model in host.names)
+        return _json(self._monitor.overview(next(named, hosts[0] if hosts else None)))
 
-    async def index(self, request: Request) -> Response:
-        """The block index, as JSON, or as msgpack if `Accept` asks for it."""
+    async def index(self, request: Request, model: str | None = None) -> Response:
+        """A model's block index, as JSON, or as msgpack if `Accept` asks for it."""
         accepted = request.headers.get("accept", "").lower()
         packed = next((kind for kind in _MSGPACK_TYPES if kind in accepted), None)
-        captured = self._registry.index.capture()
+        captured = self._catalog.model(model).fleet.registry.index.capture()
         body = await asyncio.to_thread(encode_snapshot, captured, "msgpack" if packed else "json")
         return Response(body, media_type=packed or "application/json", headers={"vary": "accept"})
 
     async def match(self, request: Request) -> Response:
         """Which groups hold how much of a `prompt` or of `messages`, longest first."""
-        body, builder = await read_body(request, PromptBody), self._current().prompts
+        body = await read_body(request, PromptBody)
+        name = self._known(body.model)
+        target, registry = self._catalog.target(name), self._catalog.model(name).fleet.registry
+        builder = target.service.prompts
         tokens = await off_loop_if(
             request.state.large,
             lambda: builder.tokens(body.source(), body.cache_key, body.add_special_tokens),
         )
-        prompt = Prompt(tokens, body.cache_key)
-        found = self._registry.index.match(prompt)
+        digest = target.adapter.digest if target.adapter else None
+        prompt = Prompt(tokens, body.cache_key.under(digest))
+        found = registry.index.match(prompt)
         matches = []
         for group in sorted(found, key=lambda group: -found[group].matched_len):
-            member, length = self._registry.members.get(group), found[group].matched_len
+            member, length = registry.members.get(group), found[group].matched_len
             if member is not None and member.link is not None:  # else it has gone meanwhile
-                blocks = await _gather_blocks(self._registry.index.blocks(group, prompt, length))
+                blocks = await _gather_blocks(registry.index.blocks(group, prompt, length))
                 matches.append(GroupMatch(group, length, blocks))
         return _json(Matches(len(prompt), matches))
 
     async def locate(self, request: Request) -> Response:
         """Every place where a block rests. The body is an `id` that /admin/match lists."""
         block = await read_struct(request, CacheBlockId)
-        return _json(Locations(self._registry.index.locate(block)))
+        indexes = [host.fleet.registry.index for host in self._catalog.models()]
+        return _json(Locations([place for index in indexes for place in index.locate(block)]))
 
     async def scale(self, request: Request) -> Response:
         """Hold the number of groups of either role, or return it to the autoscaler."""
-        config, body = self._fleet.config, await read_body(request, ScaleRequest)
-        given = body.model_dump(exclude_unset=True)
+        body = await read_body(request, ScaleRequest)
+        fleet, given = self._catalog.model(body.model).fleet, body.model_dump(exclude_unset=True)
+        config = fleet.config
         holds = {role: given[role.count_name] for role in Role if role.count_name in given}
         if not holds:
             raise RequestError("Give replicas or prefill_replicas.", param="replicas")
@@ -186,17 +187,23 @@ class AdminRoutes:
                 raise RequestError(f"{error}.", param=role.count_name) from None
         try:
             for role, replicas in holds.items():
-                await self._fleet.discovery.hold(replicas, role)
+                await fleet.discovery.hold(replicas, role)
         except Exception as error:  # Ray's errors, which this package cannot name
-            raise _unavailable(f"Ray's head did not confirm the change ({error!r}).") from error
+            raise head_is_away(error) from error
         return _json(given)
 
     async def clear(self, request: Request) -> Response:
         """Drop blocks in every tier, and stored responses, for one `cache_salt` or for all."""
         body = await read_body(request, ClearRequest) if await request.body() else ClearRequest()
         key = CacheKey(salt=body.cache_salt) if "cache_salt" in body.model_fields_set else None
-        await self._gateways.clear(key)  # first, or one could send a cleared group old work
-        return _json(ClearedSpans(await clear(self._fleet, self._responses, key)))
+        await self._notices.give(CacheCleared(key))  # first, or one could send a group old work
+        fleets = [host.fleet for host in self._catalog.models()]
+        return _json(ClearedSpans(await clear(fleets, self._responses, key)))
+
+    def _known(self, name: str | None) -> str | None:
+        """A lone model is meant by any name that is none of its adapters'."""
+        models = self._catalog.models()
+        return name if len(models) != 1 or name in models[0].adapters else None
 
 
 async def _gather_blocks(found: Iterator[tuple[CacheBlockId, Location]]) -> list[HeldBlock]:
@@ -212,7 +219,3 @@ async def _gather_blocks(found: Iterator[tuple[CacheBlockId, Location]]) -> list
 def _json(content: Any, status: int = 200) -> Response:
     headers = {"cache-control": "no-store"}
     return Response(msgspec.json.encode(content), status, headers, "application/json")
-
-
-def _unavailable(message: str) -> RequestError:
-    return RequestError(message, status=503, code="unavailable", retry_after=5)

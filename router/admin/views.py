@@ -1,11 +1,21 @@
 """The JSON that describes groups to operators. A group's address and secret stay out of it."""
 
-from msgspec import Struct
+from collections.abc import Sequence
+
+from msgspec import Struct, field
 
 from kvmesh.cluster.config.roles import Role
-from kvmesh.cluster.protocol.messages import BlockCounts, Counters, GroupInfo, GroupState, Rates
+from kvmesh.cluster.protocol.messages import (
+    AdapterLoad,
+    BlockCounts,
+    Counters,
+    GroupInfo,
+    GroupState,
+    Rates,
+)
 from kvmesh.router.fleet import Fleet
 from kvmesh.router.fleet.group_registry import Member
+from kvmesh.router.hosting.host import ModelHost, ModelState
 
 
 class EngineView(Struct):
@@ -20,6 +30,7 @@ class EngineView(Struct):
     max_num_seqs: int
     pool_tokens: int
     pool_bytes: int
+    adapter_slots: int
 
 
 class RankView(Struct):
@@ -54,6 +65,7 @@ class GroupView(Struct):
     model: str | None
     system_fingerprint: str | None
     refusal: str | None  # why it does not join
+    adapters: AdapterLoad | None  # None if it takes none
 
 
 class Scaling(Struct):
@@ -62,34 +74,88 @@ class Scaling(Struct):
     max_replicas: int
 
 
+class AdapterView(Struct):
+    name: str
+    digest: str
+    rank: int
+    source: str
+    groups: list[str]  # that have it in a slot
+
+
+class ModelView(Struct):
+    name: str
+    state: ModelState
+    failure: str | None
+    system_fingerprint: str | None = None  # of the version that new requests go to
+    groups: list[str] = []
+    scaling: Scaling = field(default_factory=lambda: Scaling(None, 0, 0))
+    prefill_scaling: Scaling | None = None  # None if there is no such role
+    routing_policy: str = ""
+    awaiting_group: int = 0
+    adapters: list[AdapterView] = []
+
+
 class ClusterView(Struct):
+    """The fields that `ModelView` has too are those of the model asked for, or of the first."""
+
     model: str
-    system_fingerprint: str | None  # of the version that new requests go to
-    groups: list[GroupView]
+    system_fingerprint: str | None
+    groups: list[GroupView]  # of the model asked for, or of all
     scaling: Scaling
-    prefill_scaling: Scaling | None  # None if there is no such role
+    prefill_scaling: Scaling | None
     routing_policy: str
     gateway: str
     directory_up: bool
     awaiting_group: int
+    models: list[ModelView]
 
 
-def cluster_view(fleet: Fleet) -> ClusterView:
-    config, registry = fleet.config, fleet.registry
-    prefill = config.roles.get(Role.PREFILL)
+def cluster_view(gateway: str, hosts: Sequence[ModelHost], only: ModelHost | None) -> ClusterView:
+    models = {host: _model_view(host) for host in hosts}
+    shown = [only] if only else hosts
+    first = models[shown[0]] if shown else ModelView("", ModelState.STARTING, None)
     return ClusterView(
-        model=config.model_name,
+        model=first.name,
+        system_fingerprint=first.system_fingerprint,
+        groups=[view for host in shown for view in group_views(host)],
+        scaling=first.scaling,
+        prefill_scaling=first.prefill_scaling,
+        routing_policy=first.routing_policy,
+        gateway=gateway,
+        directory_up=all(host.fleet.registry.directory_up for host in hosts),
+        awaiting_group=first.awaiting_group,
+        models=[*models.values()],
+    )
+
+
+def _model_view(host: ModelHost) -> ModelView:
+    config, registry = host.fleet.config, host.fleet.registry
+    prefill = config.roles.get(Role.PREFILL)
+    slots = {group: m.load.adapters for group, m in registry.members.items() if m.load.adapters}
+    return ModelView(
+        name=host.names[0],
+        state=host.state,
+        failure=host.failure,
         system_fingerprint=registry.serving(),
-        groups=[_group_view(fleet, member) for member in registry.members.values()],
+        groups=[*registry.members],
         scaling=Scaling(registry.held, *config.replica_bounds),
         prefill_scaling=Scaling(registry.prefill_held, *prefill.replica_bounds)
         if prefill
         else None,
         routing_policy=config.routing_policy,
-        gateway=fleet.gateway_id,
-        directory_up=registry.directory_up,
-        awaiting_group=fleet.dispatcher.waiting,
+        awaiting_group=host.fleet.dispatcher.waiting,
+        adapters=[
+            AdapterView(
+                *(name, adapter.digest, adapter.rank, adapter.source),
+                [group for group, held in slots.items() if adapter.digest in held.resident],
+            )
+            for name, adapter in host.adapters.items()
+        ],
     )
+
+
+def group_views(host: ModelHost) -> list[GroupView]:
+    return [_group_view(host.fleet, member) for member in host.fleet.registry.members.values()]
 
 
 def _rank_views(info: GroupInfo) -> list[RankView]:
@@ -127,6 +193,7 @@ def _group_view(fleet: Fleet, member: Member) -> GroupView:
             max_num_seqs=info.max_num_seqs,
             pool_tokens=info.pool_tokens,
             pool_bytes=info.pool_bytes,
+            adapter_slots=info.adapter_slots,
         )
     return GroupView(
         id=member.id,
@@ -149,4 +216,5 @@ def _group_view(fleet: Fleet, member: Member) -> GroupView:
         model=info.model.name if info else None,
         system_fingerprint=member.listing.version,
         refusal=member.listing.refusal,
+        adapters=load.adapters,
     )

@@ -17,6 +17,7 @@ class ModelCard(Struct, tag_field="object", tag="model"):
     created: int
     owned_by: str
     max_model_len: int | None  # None until the first group has loaded
+    parent: str | None  # an adapter's model
     type: str  # from here on, the fields of Anthropic's model list
     display_name: str
     created_at: datetime

@@ -13,27 +13,27 @@ from kvmesh.router.api.openai.responses import ResponseWriter
 from kvmesh.router.api.openai.responses_fields import ResponsesRequest, ResponsesTurn
 from kvmesh.router.endpoints.stored_responses import StoredResponses
 from kvmesh.router.http.body import read_into
+from kvmesh.router.pipeline.catalog import Catalog, Offer
 from kvmesh.router.pipeline.handler import GenerationResponse
-from kvmesh.router.pipeline.service import CurrentService
 from kvmesh.router.pipeline.spec import GenerationSpec
 
 
 class GenerateEndpoints:
-    def __init__(self, current: CurrentService, stored: StoredResponses) -> None:
-        self._current = current
+    def __init__(self, catalog: Catalog[Offer], stored: StoredResponses) -> None:
+        self._catalog = catalog
         self._stored = stored
 
     async def create_completion(self, request: Request) -> Response:
         body, spec = await read_into(request, CompletionRequest, lambda body: (body, body.spec()))
-        return GenerationResponse(self._current, request, spec, CompletionWriter, body)
+        return GenerationResponse(self._catalog, request, spec, CompletionWriter, body)
 
     async def create_chat_completion(self, request: Request) -> Response:
         body, spec = await read_into(request, ChatRequest, lambda body: (body, body.spec()))
-        return GenerationResponse(self._current, request, spec, ChatWriter, body)
+        return GenerationResponse(self._catalog, request, spec, ChatWriter, body)
 
     async def create_message(self, request: Request) -> Response:
         body, spec = await read_into(request, MessagesRequest, lambda body: (body, body.spec()))
-        return GenerationResponse(self._current, request, spec, MessageWriter, body)
+        return GenerationResponse(self._catalog, request, spec, MessageWriter, body)
 
     async def create_response(self, request: Request) -> Response:
         def translate(body: ResponsesRequest) -> tuple[ResponsesTurn, GenerationSpec | None]:
@@ -44,4 +44,4 @@ class GenerateEndpoints:
         if spec is None:  # it may be long, however short the body was
             turn, request.state.large = await self._stored.with_history(turn), True
             spec = await asyncio.to_thread(turn.spec)
-        return GenerationResponse(self._current, request, spec, ResponseWriter, turn)
+        return GenerationResponse(self._catalog, request, spec, ResponseWriter, turn)

@@ -18,24 +18,24 @@ from kvmesh.router.api.model import (
 from kvmesh.router.api.openai.logprobs import TokenNamer
 from kvmesh.router.http.body import off_loop_if, read_body
 from kvmesh.router.http.errors import json_response
+from kvmesh.router.pipeline.catalog import Catalog, Offer
 from kvmesh.router.pipeline.left_out import LeftOut
 from kvmesh.router.pipeline.prompts import check_ids
-from kvmesh.router.pipeline.service import CurrentService, Service
+from kvmesh.router.pipeline.service import Service
 
 
 class ModelEndpoints:
-    def __init__(self, current: CurrentService) -> None:
-        self._current = current
+    def __init__(self, catalog: Catalog[Offer]) -> None:
+        self._catalog = catalog
 
     async def list_models(self, request: Request) -> Response:
-        service = self._current()
-        cards = [_card(service, name) for name in service.model_names]
+        cards = [_card(model, name) for name, model in self._catalog.names()]
         return json_response(ModelList(cards, has_more=False))
 
     async def retrieve_model(self, request: Request) -> Response:
         if not (name := request.path_params["model"]):  # the list's path, with a slash after it
             return await self.list_models(request)
-        return json_response(_card(self._service_of(name), name))
+        return json_response(_card(self._catalog.model(name), name))
 
     async def tokenize(self, request: Request) -> Response:
         body = await read_body(request, TokenizeRequest)
@@ -69,9 +69,7 @@ class ModelEndpoints:
         return json_response(TokenCount(await off_loop_if(request.state.large, count)))
 
     def _service_of(self, model: str | None) -> Service:
-        service = self._current()
-        service.check_model(model)
-        return service
+        return self._catalog.target(model).service
 
 
 def _context_length(service: Service) -> int | None:
@@ -79,7 +77,8 @@ def _context_length(service: Service) -> int | None:
     return limits.max_model_len if limits else None
 
 
-def _card(service: Service, name: str) -> ModelCard:
-    started = service.started
+def _card(model: Offer, name: str) -> ModelCard:
+    service, parent = model.service, None if name in model.names else model.names[0]
+    started, context = (service.started, _context_length(service)) if service else (0, None)
     since = datetime.fromtimestamp(started, UTC)
-    return ModelCard(name, started, "kvmesh", _context_length(service), "model", name, since)
+    return ModelCard(name, started, "kvmesh", context, parent, "model", name, since)

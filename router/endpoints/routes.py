@@ -20,15 +20,15 @@ from kvmesh.router.endpoints.model import ModelEndpoints
 from kvmesh.router.endpoints.stored_responses import StoredResponses
 from kvmesh.router.http.errors import AnthropicError, add_error_handlers
 from kvmesh.router.http.openapi import add_document, operation
-from kvmesh.router.pipeline.service import CurrentService
+from kvmesh.router.pipeline.catalog import Catalog, Offer
 
 Handler = Callable[[Request], Awaitable[Response]]
 
 
-def add_routes(app: FastAPI, current: CurrentService, store: ResponseStore | None = None) -> None:
+def add_routes(app: FastAPI, catalog: Catalog[Offer], store: ResponseStore | None = None) -> None:
     """Without a `store`, no response is kept."""
     kept = StoredResponses(store)
-    generate, about = GenerateEndpoints(current, kept), ModelEndpoints(current)
+    generate, about = GenerateEndpoints(catalog, kept), ModelEndpoints(catalog)
 
     def add(
         path: str, handler: Handler, tag: str, described: dict[str, Any], method: str = "GET"

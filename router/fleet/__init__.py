@@ -5,8 +5,6 @@ A request goes `wait_queue` -> `dispatcher` -> `link` -> group, and its tokens c
 keeps the group that will decode it informed. All of it runs on the gateway's event loop.
 """
 
-import secrets
-
 from kvmesh.cluster.config.serve import ServeConfig
 from kvmesh.cluster.environment import SYSTEM_ENVIRONMENT, Environment
 from kvmesh.cluster.state.directory import Directory
@@ -19,18 +17,22 @@ from kvmesh.router.fleet.request_metrics import RequestMetrics
 
 
 class Fleet:
-    """One gateway's parts. Each is made from those above it, and knows none below."""
+    """One gateway's parts for one model. Each is made from those above it, and knows none below."""
 
     def __init__(
-        self, config: ServeConfig, directory: Directory, env: Environment = SYSTEM_ENVIRONMENT
+        self,
+        config: ServeConfig,
+        directory: Directory,
+        env: Environment = SYSTEM_ENVIRONMENT,
+        clears: ClearTracker | None = None,
+        metrics: RequestMetrics | None = None,
     ) -> None:
-        self.gateway_id = secrets.token_hex(4)
         self.config = config
         self.directory = directory
         self.clock = clock = env.clock
         self.journal = journal = Journal(clock)
-        self.metrics = RequestMetrics()
-        self.clears = ClearTracker()
+        self.metrics = metrics or RequestMetrics()
+        self.clears = clears or ClearTracker()
         self.registry = registry = GroupRegistry(config, journal, env)
         self.dispatcher = Dispatcher(config, registry, journal, self.metrics, self.clears, clock)
         self.discovery = Discovery(config, directory, registry, self.dispatcher, env)

@@ -3,7 +3,7 @@
 from collections.abc import Set
 from dataclasses import dataclass, field
 
-from kvmesh.cluster.cache.key import CacheKey
+from kvmesh.cluster.cache.key import CacheScope, covers
 from kvmesh.cluster.index import Prompt
 from kvmesh.cluster.model_files.served_model import ServedModel
 from kvmesh.cluster.protocol.request import Deadline
@@ -22,7 +22,7 @@ class Active:
 
     generation: LiveGeneration
     model: ServedModel  # that began it
-    clears: Set[CacheKey | None]  # since its request came
+    clears: Set[CacheScope]  # since its request came
     began: float  # from when its first token's target counts
     health: RequestHealth = field(default_factory=RequestHealth)
     attempts: int = 0
@@ -34,7 +34,7 @@ class Active:
 
     @property
     def cleared(self) -> bool:
-        return None in self.clears or self.generation.request.cache_key in self.clears
+        return any(covers(scope, self.generation.request.cache_key) for scope in self.clears)
 
     @property
     def may_split(self) -> bool:

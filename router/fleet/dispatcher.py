@@ -5,6 +5,7 @@ import logging
 from kvmesh.cluster.clock import Clock
 from kvmesh.cluster.config.roles import Role
 from kvmesh.cluster.config.serve import ServeConfig
+from kvmesh.cluster.model_files.adapter import Adapter
 from kvmesh.cluster.model_files.served_model import ServedModel
 from kvmesh.cluster.protocol.messages import Cancel, GroupState, Update
 from kvmesh.cluster.protocol.request import Delta, Finish, GenerateRequest
@@ -59,6 +60,10 @@ class Dispatcher:
     @property
     def in_flight(self) -> int:
         return len(self._active)
+
+    def adapters(self) -> set[Adapter]:
+        """Those that requests under way use."""
+        return {each.request.adapter for each in self._active if each.request.adapter}
 
     def known_limits(self, version: str | None = None) -> ModelLimits | None:
         return self._limits.get(version)
@@ -283,6 +288,8 @@ class Dispatcher:
                 self._placement.send(active, self._placement.route(active, among))
             elif ready and not self._expects(active.model):
                 self._fail(active, "the version of the model that began this reply is gone")
+            elif self._registry.removed and not ready:
+                self._fail(active, "the model was removed")
             elif now - active.displaced_at > WAIT_SECONDS:
                 self._fail(active, f"no group took the request over within {WAIT_SECONDS:g} s")
             else:

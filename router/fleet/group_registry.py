@@ -11,6 +11,7 @@ from kvmesh.cluster.config.roles import Role
 from kvmesh.cluster.config.serve import ServeConfig
 from kvmesh.cluster.environment import Environment
 from kvmesh.cluster.index import BlockIndex, CopyAdvice
+from kvmesh.cluster.model_files.adapter import Adapter
 from kvmesh.cluster.protocol.messages import (
     HEARTBEAT_SECONDS,
     GroupInfo,
@@ -63,6 +64,10 @@ class Member:
         """It has missed heartbeats, though not yet enough to be given up."""
         return self.link is None or self.link.silence > _QUIET_SECONDS
 
+    def takes(self, adapter: Adapter | None) -> bool:
+        """In a rolling update some groups may have no slots, or too small ones."""
+        return adapter is None or adapter.rank <= self.info.adapter_rank
+
     def send(self, message: ToGroup) -> None:
         if self.link is not None:
             self.link.send(message)
@@ -84,6 +89,8 @@ class GroupRegistry:
         self.polled_at: float | None = None  # when the last answered poll began (monotonic)
         self.poll_wanted = asyncio.Event()
         self.directory_up = True
+        self.failure: str | None = None  # why no group is to be expected; only among several models
+        self.removed = False
         self._journal = journal
         self._clock = env.clock
 

@@ -65,6 +65,7 @@ class Handovers:
             member
             for member in prefillers
             if not member.quiet
+            and member.takes(request.adapter)
             and formats == {member.info.layout.format}
             and len(prompt) < member.info.max_model_len
         ]
@@ -93,11 +94,8 @@ class Handovers:
         prefiller, decoder = members[prefill.group], members[decode.group]
         size = prefiller.info.layout.block_size
         sealed = prefill.chosen.match.matched_len // size
-        decoder.send(
-            Expect(
-                wire_id, request.prompt, request.cache_key, request.n, prefiller.id, sealed * size
-            )
-        )
+        asked = wire_id, request.prompt, request.cache_key, request.n
+        decoder.send(Expect(*asked, prefiller.id, sealed * size, adapter=request.adapter))
         handover = Handover(
             wire_id,
             prefiller,

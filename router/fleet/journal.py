@@ -30,6 +30,7 @@ class EventKind(StrEnum):
     SCALE = "scale"
     REFUSED = "refused"
     VERSION = "version"
+    ADAPTER = "adapter"
 
 
 class ClusterEvent(Struct, frozen=True):

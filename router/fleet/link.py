@@ -6,7 +6,7 @@ from collections import deque
 from collections.abc import Callable
 from typing import Any, cast
 
-from kvmesh.cluster.cache.key import CacheKey
+from kvmesh.cluster.cache.key import CacheScope
 from kvmesh.cluster.clock import Clock
 from kvmesh.cluster.protocol.messages import (
     PROTOCOL_VERSION,
@@ -79,7 +79,7 @@ class Link(asyncio.Protocol):
         if not self._transport.is_closing():
             self._transport.write(frame(message))
 
-    async def clear(self, key: CacheKey | None) -> Cleared:
+    async def clear(self, key: CacheScope) -> Cleared:
         """Have the group drop one cache key's blocks, or all."""
         return cast(Cleared, await self._call(lambda call_id: Clear(call_id, key)))
 

@@ -40,8 +40,9 @@ class Migrations:
         if not sealed:
             return
         generation, tokens = attempt.active.generation, sealed * layout.block_size
-        text, key = generation.known_tokens(), generation.request.cache_key
-        target.send(Expect(attempt.wire_id, text, key, 1, source.id, tokens, migrating=True))
+        asked = attempt.wire_id, generation.known_tokens(), generation.request.cache_key, 1
+        adapter = generation.request.adapter
+        target.send(Expect(*asked, source.id, tokens, migrating=True, adapter=adapter))
         flight = self._registry.router.sent(replace(decision, new_tokens=0, handed=True))
         give_up_at = now + _PATIENCE * decision.chosen.first_token + _PATIENCE_SECONDS
         self._under_way[attempt] = _Migration(target, flight, blocks[sealed - 1], give_up_at)

@@ -30,6 +30,7 @@ class Placement:
         generation = active.generation
         request, tokens = generation.request, generation.known_tokens()
         prompt, spare = Prompt(tokens, request.cache_key), max(request.shift, 0.0)
+        among = [member for member in among if member.takes(request.adapter)] or among
         among = [member for member in among if not member.quiet] or among
         if active.may_split and (split := self._handovers.plan(request, prompt, among, spare)):
             return split

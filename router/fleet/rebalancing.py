@@ -115,6 +115,7 @@ class Rebalancing:
             group
             for group, room in free.items()
             if room > known and members[group].info.max_model_len >= longest
+            if members[group].takes(request.adapter)
         ]
         if not among:
             return None

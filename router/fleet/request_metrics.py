@@ -1,4 +1,4 @@
-"""What one gateway counts about the requests that it handles itself."""
+"""What one gateway counts about one model's requests that it handles itself."""
 
 from prometheus_client import CollectorRegistry, Counter, Histogram
 
@@ -13,7 +13,6 @@ _REQUEST_BUCKETS = (0.1, 0.25, 0.5, 1, 2.5, 5, 10, 20, 40, 60, 120, 300, 600, 18
 class RequestMetrics:
     def __init__(self) -> None:
         self.registry = CollectorRegistry()
-        self._responses = self._counter("http_requests", "HTTP responses.", "route", "status")
         self._generations = self._labelled(
             "generations", "Prompts that ended.", "outcome", ("done", "cancelled", "error")
         )
@@ -44,9 +43,6 @@ class RequestMetrics:
         self._latency = self._histogram(
             "e2e_request_latency_seconds", "From admission to the reply's end.", _REQUEST_BUCKETS
         )
-
-    def responded(self, route: str, status: int) -> None:
-        self._responses.labels(route, status).inc()
 
     def refused(self, reason: str) -> None:
         self._refusals.labels(reason).inc()

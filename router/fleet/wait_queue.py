@@ -81,6 +81,8 @@ class WaitQueue:
     def _cause_to_refuse(self, since: float, now: float) -> str | None:
         if self._closed:
             return STOPPING
+        if self._registry.failure is not None:
+            return f"the model has failed: {self._registry.failure}"
         # Only a poll made since the request came counts: the hold may just have been lifted.
         if self._registry.held == 0 and (self._registry.polled_at or 0.0) > since:
             return "the number of groups is held at 0 (see /admin/scale)"

@@ -26,6 +26,7 @@ _EXPOSED_HEADERS = (
     "retry-after",
     "*",
 )
+_ADMIN_PATHS = ("/admin", "/v1/load_lora_adapter", "/v1/unload_lora_adapter")
 _SET_ADMIN_KEY = "start the server with KVMESH_ADMIN_KEY or --admin-key"
 
 
@@ -76,7 +77,7 @@ class AccessControl:
 
     def _refusal(self, scope: Scope, path: str) -> RequestError | None:
         headers = Headers(scope=scope)
-        admin = path == "/admin" or path.startswith("/admin/")
+        admin = path.rstrip("/") in _ADMIN_PATHS or path.startswith("/admin/")
         if keys := self._admin_keys if admin else self._api_keys:
             if _presents(headers, keys):
                 return None

@@ -63,6 +63,11 @@ def internal_error() -> RequestError:
     return RequestError("The server failed on this request. Its log has the cause.", status=500)
 
 
+def head_is_away(error: Exception) -> RequestError:
+    message = f"Ray's head did not confirm the change ({error!r})."
+    return RequestError(message, status=503, code="unavailable", retry_after=5)
+
+
 def json_response(content: object, status: int = 200) -> Response:
     return Response(msgspec.json.encode(content), status, media_type="application/json")
 

@@ -33,7 +33,7 @@ def operation(
     request: type | None, response: type, stream: bool = False, error: type = OpenAIError
 ) -> dict[str, Any]:
     """Arguments to `add_api_route`, for a route that reads its own body."""
-    content = _json(response)
+    content = {"text/plain": {}} if response is str else _json(response)
     if stream:
         content["text/event-stream"] = {}
     responses = {"200": {"description": "The reply.", "content": content}}

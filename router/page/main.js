@@ -3,6 +3,7 @@
 import { askForKey, call, onKey, Refusal } from "./api.js";
 import { showCharts } from "./charts.js";
 import { byId, el, plural, show } from "./dom.js";
+import { chosenModel, offerModels, onModel, showModels } from "./models.js";
 import { showEvents, showGroups, showPrefixes, showRoutings } from "./panels.js";
 import { startPlayground } from "./playground.js";
 
@@ -13,13 +14,16 @@ let cluster = null;
 let refused = false; // polling rests until the user gives another key
 
 async function refresh() {
+  const model = chosenModel();
   let overview;
   try {
-    const response = await call("admin/overview", { signal: AbortSignal.timeout(TIMEOUT_MS) });
+    const query = model === null ? "" : `?${new URLSearchParams({ model })}`;
+    const response = await call(`admin/overview${query}`, { signal: AbortSignal.timeout(TIMEOUT_MS) });
     overview = await response.json();
   } catch (error) {
     return showFailure(error);
   }
+  if (model !== chosenModel()) return; // another was picked meanwhile
   refused = false;
   document.body.className = "live";
   askForKey(false);
@@ -27,6 +31,8 @@ async function refresh() {
   const ready = decoding().filter((group) => group.state === "ready").length;
   setStatus(ready ? "ready" : "starting", `${plural(ready, "group")} ready`);
   show("model", cluster.model);
+  showModels(cluster);
+  offerModels(cluster.models.flatMap((each) => [each, ...each.adapters]).map(({ name }) => name));
   show("policy", `${cluster.routing_policy} policy, ${plural(overview.gateways, "gateway")}`);
   show("hints", overview.hints.map((hint) => el("p.notice", hint)));
   showScaling();
@@ -72,7 +78,7 @@ function showScaling() {
 async function scale(replicas) {
   if (replicas === 0 && !confirm("Stop the last group? Requests will fail until you add one.")) return;
   try {
-    await call("admin/scale", { body: { replicas } });
+    await call("admin/scale", { body: { model: cluster.model, replicas } });
     byId("scale-error").hidden = true;
   } catch (error) {
     byId("scale-error").hidden = false;
@@ -96,5 +102,6 @@ byId("pause").addEventListener("click", ({ target }) => {
   target.setAttribute("aria-pressed", target.getAttribute("aria-pressed") === "false");
 });
 onKey(refresh);
+onModel(refresh);
 startPlayground();
 poll();

@@ -2,6 +2,7 @@
 
 import { call } from "./api.js";
 import { bar, byId, count, duration, el } from "./dom.js";
+import { offerModels } from "./models.js";
 
 let messages = []; // ends with the user's last message, or with the reply to it
 let running = null; // the AbortController of the reply being streamed
@@ -61,8 +62,9 @@ async function converse() {
 async function stream(thought, answer) {
   const { signal } = running;
   const models = await (await call("v1/models", { signal })).json();
+  offerModels(models.data.map(({ id }) => id));
   const body = {
-    model: models.data[0].id,
+    model: byId("chat-model").value,
     messages,
     max_tokens: byId("max-tokens").valueAsNumber,
     stream: true,

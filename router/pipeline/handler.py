@@ -21,9 +21,10 @@ from kvmesh.router.http import limits
 from kvmesh.router.http.body import off_loop_if
 from kvmesh.router.http.errors import internal_error
 from kvmesh.router.http.sender import ResponseSender
+from kvmesh.router.http.trail import Trail, trail
+from kvmesh.router.pipeline.catalog import Catalog, Offer, Target
 from kvmesh.router.pipeline.plan import RequestPlan
 from kvmesh.router.pipeline.run import Run
-from kvmesh.router.pipeline.service import CurrentService, Service
 from kvmesh.router.pipeline.spec import GenerationSpec
 from kvmesh.router.pipeline.writer import Asked, Writer
 
@@ -35,14 +36,14 @@ class GenerationResponse(Response, Generic[Asked]):
 
     def __init__(
         self,
-        current: CurrentService,
+        catalog: Catalog[Offer],
         request: Request,
         spec: GenerationSpec,
         dialect: type[Writer[Asked]],
         asked: Asked,
     ) -> None:
         super().__init__()
-        self._current = current
+        self._catalog = catalog
         self._spec = spec
         self._dialect = dialect
         self._asked = asked
@@ -86,29 +87,40 @@ class GenerationResponse(Response, Generic[Asked]):
     async def _start(self, sender: ResponseSender, ending: ExitStack) -> Run:
         """A request that waited while the model was updated is planned again, for the new one."""
         while True:
-            service = self._current()
+            target = self._catalog.target(self._spec.fields.model)
+            service, seen = target.service, trail()
+            seen.model, seen.adapter = (
+                service.model_names[0],
+                target.name if target.adapter else None,
+            )
             try:
                 with ExitStack() as attempt:
-                    plan = await self._plan(service, sender)
-                    run = Run(plan, service.prompts.tokenizer, service.model_names[0])
+                    plan = await self._plan(target, sender)
+                    run = Run(plan, service.prompts.tokenizer, target.name)
                     attempt.callback(run.close)
                     await run.start(service.backend)
                     ending.push(attempt.pop_all())
             except Superseded:
-                if self._current() is service:
+                if self._catalog.target(self._spec.fields.model).service is service:
                     raise
             else:
+                ending.callback(_note_usage, run, seen)
                 service.left_out.record(self._spec.left_out, plan.left_out)
                 return run
 
-    async def _plan(self, service: Service, sender: ResponseSender) -> RequestPlan:
-        spec = self._spec
-        service.check_model(spec.fields.model)
-        work = partial(service.planner.plan, spec, await service.backend.limits(), self._request_id)
+    async def _plan(self, target: Target, sender: ResponseSender) -> RequestPlan:
+        spec, service = self._spec, target.service
+        model = await service.backend.limits()
+        work = partial(service.planner.plan, spec, model, self._request_id, target.adapter)
         with sender.checking():
             if spec.may_compile:
                 return await asyncio.wrap_future(service.grammar_threads.submit(work))
             return await off_loop_if(self._large, work)
+
+
+def _note_usage(run: Run, seen: Trail) -> None:
+    seen.prompt_tokens, seen.cached_tokens = run.usage.prompt, run.usage.cached
+    seen.output_tokens = run.usage.output
 
 
 async def _whole(spec: GenerationSpec, writer: Writer[Asked], sender: ResponseSender) -> bytes:

@@ -8,6 +8,7 @@ from itertools import chain
 from msgspec.structs import replace as amend
 
 from kvmesh.cluster.errors import RequestError
+from kvmesh.cluster.model_files.adapter import Adapter
 from kvmesh.cluster.protocol.request import GenerateRequest, Grammar, SamplingParams, Task
 from kvmesh.router.backend import ModelLimits
 from kvmesh.router.grammar.compiler import GrammarCompiler
@@ -43,7 +44,13 @@ class Planner:
         self._grammars = grammars
         self._seeds = random.SystemRandom() if seed is None else random.Random(seed)
 
-    def plan(self, spec: GenerationSpec, limits: ModelLimits, request_id: str) -> RequestPlan:
+    def plan(
+        self,
+        spec: GenerationSpec,
+        limits: ModelLimits,
+        request_id: str,
+        adapter: Adapter | None = None,
+    ) -> RequestPlan:
         fields, source, left_out = spec.fields, spec.source, LeftOut()
         sampling = amend(
             sampling_params(fields, self._defaults, limits.vocab_size),
@@ -86,11 +93,23 @@ class Planner:
             seed = self._seeds.getrandbits(64) if fields.seed is None else fields.seed % 2**64
             own = amend(sampling, max_tokens=budget, seed=seed, grammar=grammar)
             name = f"{request_id}-{place}" if place else request_id
-            key, priority = fields.cache_key, fields.priority
+            key, priority = (
+                fields.cache_key.under(adapter.digest if adapter else None),
+                fields.priority,
+            )
             task = Task.GENERATE if budget else Task.SCORE
             requests.append(
                 GenerateRequest(
-                    name, prompt, own, spec.n, key, priority, resume_at, task, prediction
+                    name,
+                    prompt,
+                    own,
+                    spec.n,
+                    key,
+                    priority,
+                    resume_at,
+                    task,
+                    prediction,
+                    adapter=adapter,
                 )
             )
         return RequestPlan(requests, rules, left_out)

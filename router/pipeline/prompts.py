@@ -3,7 +3,7 @@
 from collections.abc import Collection
 from dataclasses import dataclass
 
-from kvmesh.cluster.cache.key import CacheKey
+from kvmesh.cluster.cache.key import CacheKey, CacheScope
 from kvmesh.cluster.errors import RequestError
 from kvmesh.router.http import limits
 from kvmesh.router.pipeline.fields import GenerationFields
@@ -57,7 +57,7 @@ class PromptBuilder:
         self.tokenizer = tokenizer
         self.chats = chats
 
-    def clear(self, key: CacheKey | None) -> None:
+    def clear(self, key: CacheScope) -> None:
         if self.chats:
             self.chats.encoder.clear(key)
 

@@ -1,6 +1,6 @@
 """One version of the model as the routes use it, and how a gateway loads one."""
 
-from collections.abc import Callable
+from collections.abc import Mapping
 from concurrent.futures import Executor, ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
@@ -9,7 +9,7 @@ from time import time
 from prometheus_client import CollectorRegistry
 
 from kvmesh.cluster.config.serve import ServeConfig
-from kvmesh.cluster.errors import RequestError
+from kvmesh.cluster.model_files.adapter import Adapter
 from kvmesh.router.backend import Backend
 from kvmesh.router.grammar.compiler import GrammarCompiler
 from kvmesh.router.pipeline.left_out import LeftOutMeter
@@ -32,20 +32,8 @@ class Service:
     started: int  # Unix time
     left_out: LeftOutMeter
     grammar_threads: Executor  # not the loop's own, so that slow grammars hold up no long prompt
-
-    def check_model(self, name: str | None) -> None:
-        if name and name not in self.model_names:
-            known = ", ".join(f"'{each}'" for each in self.model_names)
-            raise RequestError(
-                f"The model '{name[:200]}' does not exist. This server has {known}.",
-                param="model",
-                status=404,
-                code="model_not_found",
-            )
-
-
-# Gives the service of the version that new requests go to.
-CurrentService = Callable[[], Service]
+    base: str  # the model as its settings give it
+    adapters: Mapping[str, Adapter]  # those that its settings list
 
 
 def load_text(folder: Path, config: ServeConfig) -> tuple[PromptBuilder, GenerationDefaults]:
@@ -69,7 +57,13 @@ class ServiceLoader:
         self._left_out = LeftOutMeter(registry)
         self._grammar_threads = ThreadPoolExecutor(32, "plan")
 
-    def load(self, folder: Path, backend: Backend, config: ServeConfig) -> Service:
+    def load(
+        self,
+        folder: Path,
+        backend: Backend,
+        config: ServeConfig,
+        adapters: Mapping[str, Adapter] | None = None,
+    ) -> Service:
         """Blocks while it loads the tokenizer. Raises `StartupError` for a broken chat template."""
         prompts, defaults = load_text(folder, config)
         return Service(
@@ -80,4 +74,6 @@ class ServiceLoader:
             int(time()),
             self._left_out,
             self._grammar_threads,
+            config.model,
+            adapters or {},
         )

@@ -21,6 +21,7 @@ class Candidate(Struct, gc=False):
     queued_tokens: float
     fullness: float  # of the device pool, were all those requests running; may be over 1
     pull_from: str | None = None
+    adapter_wait: float = 0.0  # predicted seconds until its adapter is in a slot there
     first_token: float = 0.0  # predicted seconds
     late: float = 0.0  # the most seconds by which any deadline there would then be missed
     cost: float = 0.0  # the policy's score, in its own unit; the least wins

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from operator import attrgetter
 
 from kvmesh.cluster.cache.layout import CacheLayout
-from kvmesh.cluster.protocol.messages import Load, Queued
+from kvmesh.cluster.protocol.messages import AdapterLoad, Load, Queued
 from kvmesh.router.routing.decision import Decision
 
 
@@ -23,6 +23,7 @@ class Flight:
     due: float  # seconds from when it was sent
     blocks: list[bytes]  # the hashes of its prompt
     promised: list[bytes]  # those that the group lacked
+    adapter: str | None = None
     unreported: bool = True
     prefilled: bool = False
     active: bool = True
@@ -53,6 +54,7 @@ class GroupLoad:
         self.unreported_tokens = 0
         self.promised = BlockCounter()
         self._landmarks = BlockCounter()  # of this gateway's requests here
+        self._awaited_adapters: Counter[str] = Counter()  # by requests with no token yet
         self._sent = 0
         self._unreported_room = 0
         self._unreported: deque[Flight] = deque()
@@ -69,6 +71,16 @@ class GroupLoad:
         if first >= len(blocks) or blocks[first] not in promised:
             return matched_len
         return size * bisect_left(blocks, True, first, key=lambda block: block not in promised)
+
+    def has_adapter(self, digest: str) -> bool:
+        """In a slot, or about to be, for a request that this gateway has sent."""
+        resident = self.load.adapters.resident if self.load.adapters else ()
+        return digest in resident or self._awaited_adapters[digest] > 0
+
+    def idle_slots(self) -> int:
+        """Less those that the requests in flight will take."""
+        slots = self.load.adapters or AdapterLoad()
+        return slots.idle_slots - len(self._awaited_adapters.keys() - set(slots.resident))
 
     def sharers(self, blocks: list[bytes], matched_len: int) -> int:
         """How many of this gateway's requests here have at least half of that prefix."""
@@ -101,7 +113,10 @@ class GroupLoad:
             due=decision.due,
             blocks=blocks,
             promised=[] if decision.handed else blocks[matched_len // self.layout.block_size :],
+            adapter=decision.prompt.key.adapter,
         )
+        if flight.adapter is not None:
+            self._awaited_adapters[flight.adapter] += 1
         self._sent += 1
         self._unreported.append(flight)
         self.own_sequences += flight.sequences
@@ -116,6 +131,8 @@ class GroupLoad:
         if not flight.prefilled:
             flight.prefilled = True
             self.promised.release(flight.promised)
+            if flight.adapter is not None:
+                self._awaited_adapters -= Counter([flight.adapter])
 
     def finish(self, flight: Flight) -> None:
         flight.active = False

@@ -5,6 +5,7 @@ A candidate's cost, in seconds, adds up
 - the delay to others: its prefill holds up whoever comes next, and its prefill, transfers and
   decoding slow the sequences that are there already;
 - memory: its prompt, weighed by how full the pool is, any room that is lacking, and a second copy;
+- loading its adapter, where that is in no slot;
 - the deadlines that it would miss there, its own or others'.
 
 Nearly equal loads count as equal, so that among them even a short match decides.
@@ -27,6 +28,7 @@ _MISS_WEIGHT = 4.0  # of a second past a deadline
 _MEMORY_WEIGHT = 4.0
 # A pull makes a second copy, in the place of another prefix. All who use it share that cost.
 _COPY_WEIGHT = 6.0
+_ADAPTER_WEIGHT = 2.0  # of a load, which also takes the slot of another adapter
 _COMPARABLE_REQUESTS = 2
 _COMPARABLE_FULLNESS = 0.03
 # Decoding a token costs one token's prefill, and as much again for each this many of context.
@@ -81,11 +83,13 @@ class LeastDelay(Policy):
                 + crowding * max(candidate.requests - sharing, 0)
                 + _COPY_WEIGHT * pull / (1 + situation.sharers)
                 + memory / speeds.prefill
+                + _ADAPTER_WEIGHT * candidate.adapter_wait
             )
             if self.deadlines:
                 seen = forecast(situation, candidate, length - cached, transfer, self.pauses)
                 candidate.first_token, candidate.late = seen.first_token, seen.late
                 candidate.cost += _MISS_WEIGHT * seen.harm
+            candidate.first_token = max(candidate.first_token, candidate.adapter_wait + prefill)
         if not lightest and _is_unrelated(situation):
             _level_idle(candidates)
 
@@ -132,6 +136,7 @@ def _is_unrelated(situation: Situation) -> bool:
 def _level_idle(candidates: list[Candidate]) -> None:
     """Let idle groups take turns, or the first to see a system prompt would get every request."""
     idle = [candidate for candidate in candidates if not candidate.requests]
-    cost = min(candidate.cost for candidate in idle)
-    for candidate in idle:
-        candidate.cost = cost
+    loads = [_ADAPTER_WEIGHT * candidate.adapter_wait for candidate in idle]
+    cost = min(candidate.cost - load for candidate, load in zip(idle, loads, strict=True))
+    for candidate, load in zip(idle, loads, strict=True):
+        candidate.cost = cost + load

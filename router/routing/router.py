@@ -168,8 +168,11 @@ class Router:
                 queued_tokens=load.queued_tokens + gateways * group.unreported_tokens,
                 fullness=group.fullness(gateways),
             )
+            if (adapter := prompt.key.adapter) and not group.has_adapter(adapter):
+                idle = group.idle_slots() > 0
+                candidate.adapter_wait = speeds.adapter_seconds(load.adapters, idle)
             candidate.first_token = (
-                situation.wait_seconds(candidate)
+                max(situation.wait_seconds(candidate), candidate.adapter_wait)
                 + speeds.promotion_seconds(match)
                 + (length - expected) / speeds.prefill
                 + speeds.step_seconds

@@ -5,7 +5,12 @@ from dataclasses import dataclass
 from statistics import median
 
 from kvmesh.cluster.index import Match
-from kvmesh.cluster.protocol.messages import UNMEASURED_HOST_RATIO, UNMEASURED_REPLY, Rates
+from kvmesh.cluster.protocol.messages import (
+    UNMEASURED_HOST_RATIO,
+    UNMEASURED_REPLY,
+    AdapterLoad,
+    Rates,
+)
 
 # Guesses that stand until the first measurement. Only their ratios affect a choice. They make
 # every transfer look cheaper than a prefill, since one that is never tried is never measured.
@@ -13,6 +18,7 @@ _PREFILL = 10_000.0
 _STEP_TOKENS = 100
 _DISK_RATIO = 4.0
 _PULL_RATIO = 4.0
+_ADAPTER_STEPS = 5
 
 
 @dataclass(frozen=True, slots=True)
@@ -37,6 +43,11 @@ class Speeds:
             pull=_measured(r.pull for r in rates) or _PULL_RATIO * prefill,
             reply_tokens=_measured(r.reply_tokens for r in rates) or UNMEASURED_REPLY,
         )
+
+    def adapter_seconds(self, slots: AdapterLoad | None, slot_is_idle: bool) -> float:
+        """To load an adapter, and with no idle slot first to wait for one."""
+        loading = (slots and slots.load_seconds) or _ADAPTER_STEPS * self.step_seconds
+        return loading + (0 if slot_is_idle else self.reply_tokens / 2 * self.step_seconds)
 
     def promotion_seconds(self, match: Match) -> float:
         return match.host / self.host + match.disk / self.disk

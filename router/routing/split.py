@@ -76,4 +76,4 @@ def _wait(situation: Situation, decision: Decision) -> float:
     candidate, speeds = decision.chosen, situation.speeds
     pulled = situation.prompt_len - decision.new_tokens - candidate.expected
     fetching = speeds.promotion_seconds(candidate.match) + pulled / speeds.pull
-    return situation.wait_seconds(candidate) + fetching
+    return max(situation.wait_seconds(candidate) + fetching, candidate.adapter_wait)

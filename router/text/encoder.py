@@ -16,7 +16,7 @@ from itertools import accumulate
 import tokenizers
 from cachetools import LRUCache
 
-from kvmesh.cluster.cache.key import CacheKey
+from kvmesh.cluster.cache.key import CacheKey, CacheScope, covers
 from kvmesh.router.text.quoting import GUARD, any_of, unguarded
 from kvmesh.router.text.tokenizer import Tokenizer
 
@@ -81,9 +81,9 @@ class ChatEncoder:
             tokens += known[chunk]
         return tokens
 
-    def clear(self, key: CacheKey | None) -> None:
+    def clear(self, key: CacheScope) -> None:
         with self._lock:
-            for entry in [entry for entry in self._cache if key in (None, entry[0])]:
+            for entry in [entry for entry in self._cache if covers(key, entry[0])]:
                 del self._cache[entry]
 
     def _chunks(self, prompt: str) -> Iterator[str]:

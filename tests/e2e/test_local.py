@@ -15,7 +15,8 @@ import psutil
 import pytest
 
 import kvmesh
-from kvmesh.cluster.config.serve import DEFAULT_MODEL, ServeConfig
+from kvmesh.cluster.config.model import DEFAULT_MODEL
+from kvmesh.cluster.config.serve import ServeConfig
 from kvmesh.cluster.config.sizes import parse_size
 from kvmesh.cluster.model_files.checkpoint import fetch_metadata, fetch_weights
 from tests.support.checkpoints import tiny_checkpoint

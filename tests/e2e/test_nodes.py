@@ -11,7 +11,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from kvmesh.cluster.config.serve import DEFAULT_MODEL
+from kvmesh.cluster.config.model import DEFAULT_MODEL
 from kvmesh.cluster.errors import StartupError
 from tests.support.checkpoints import tiny_checkpoint
 from tests.support.nodes import running_nodes

@@ -13,7 +13,7 @@ from prometheus_client.parser import text_string_to_metric_families
 from kvmesh.cluster.config.roles import Role
 from kvmesh.cluster.protocol.messages import GroupState
 from kvmesh.cluster.state.directory import GroupListing
-from kvmesh.router.gateway import create_gateway
+from kvmesh.router.gateway import Gateway
 from tests.support.key_values import MemoryKeyValues
 
 
@@ -29,6 +29,8 @@ class StaticDirectory:
         self.responses = MemoryKeyValues()
         self.away = False  # while set, every call raises, as when Ray's head is gone
         self.reports = {}
+        self.listed_models = []
+        self.changes = {}
         for group in groups:
             self.add(group)
 
@@ -42,6 +44,18 @@ class StaticDirectory:
 
     def remove(self, group_id):
         del self.listings[group_id]
+
+    async def models(self):
+        self._reach()
+        return list(self.listed_models)
+
+    async def adapter_changes(self):
+        self._reach()
+        return dict(self.changes)
+
+    async def change_adapter(self, name, change):
+        self._reach()
+        self.changes = {k: v for k, v in (self.changes | {name: change}).items() if v is not None}
 
     async def groups(self):
         self._reach()
@@ -94,7 +108,7 @@ def running_gateway(config, groups, context=None):
     It listens on a free loopback port, whatever `config.host` and `config.port` say.
     """
     directory = groups if isinstance(groups, StaticDirectory) else StaticDirectory(groups)
-    gateway = create_gateway(config, directory, context)
+    gateway = Gateway(config, directory, context)
     options = uvicorn.Config(gateway.app, lifespan="off", log_config=None, access_log=False)
     options.timeout_graceful_shutdown = 1
     server = uvicorn.Server(options)
@@ -107,8 +121,13 @@ def running_gateway(config, groups, context=None):
             await gateway.stop()
 
     def linked():
-        listed = {g.id for g in directory.listings.values() if g.state is GroupState.READY}
-        return listed <= {g.id for g in gateway.fleet.registry.members.copy().values() if g.link}
+        for fleet in [host.fleet for host in gateway.hosts.current()]:
+            listed = {
+                g.id for g in fleet.directory.listings.values() if g.state is GroupState.READY
+            }
+            if listed - {g.id for g in fleet.registry.members.copy().values() if g.link}:
+                return False
+        return True
 
     # Naming the protocol makes asyncio set TCP_NODELAY on the accepted connections.
     with socket.socket(proto=socket.IPPROTO_TCP) as listener:

@@ -6,6 +6,7 @@ import json
 import socket
 import threading
 from dataclasses import dataclass
+from types import SimpleNamespace
 
 import anthropic
 import httpx
@@ -19,6 +20,7 @@ from kvmesh.cluster.protocol.request import Delta, Finish, TokenScore
 from kvmesh.cluster.state.response_store import SharedResponses
 from kvmesh.router.backend import ModelLimits
 from kvmesh.router.endpoints import add_routes
+from kvmesh.router.pipeline.catalog import Catalog
 from kvmesh.router.pipeline.service import ServiceLoader
 from tests.support.gateway import eventually
 from tests.support.key_values import MemoryKeyValues
@@ -175,6 +177,11 @@ def clients_of(url, backend=None):
         yield Clients(url, http, openai_client, anthropic_client, backend)
 
 
+def catalog_of(service):
+    model = SimpleNamespace(names=service.model_names, adapters={}, service=service, failure=None)
+    return Catalog(lambda: [model])
+
+
 @contextlib.contextmanager
 def scripted_server(folder, context=4096, values=None, backend=None, **settings):
     """Yields `Clients`, whose `backend` takes the script. Servers may share stored `values`."""
@@ -183,7 +190,7 @@ def scripted_server(folder, context=4096, values=None, backend=None, **settings)
     size, age = config.response_store_size, config.response_store_age
     store = SharedResponses(values or MemoryKeyValues(), size, age) if size else None
     service = ServiceLoader(registry).load(folder, backend, config)
-    add_routes(app, lambda: service, store)
+    add_routes(app, catalog_of(service), store)
     options = uvicorn.Config(app, port=0, lifespan="off", log_config=None, access_log=False)
     options.timeout_graceful_shutdown = 1
     server = uvicorn.Server(options)

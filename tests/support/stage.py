@@ -41,7 +41,7 @@ from kvmesh.cluster.protocol.request import (
 )
 from kvmesh.cluster.protocol.wire import FrameReader, frame
 from kvmesh.router.fleet import Fleet
-from kvmesh.router.gateway import create_gateway
+from kvmesh.router.gateway import Gateway
 from tests.support.checkpoints import tiny_checkpoint
 from tests.support.gateway import StaticDirectory
 from tests.support.spans import layout_of
@@ -305,8 +305,8 @@ class HttpStage(Stage):
     def __init__(self, **settings):
         model = str(tiny_checkpoint(vocab_size=301))  # no tokenizer to load: prompts are token ids
         config = ServeConfig(model=model, served_model_name="tiny", **settings)
-        self.gateway = create_gateway(config, StaticDirectory())
-        self._watch(self.gateway.fleet)
+        self.gateway = Gateway(config, StaticDirectory())
+        self._watch(self.gateway.hosts.current()[0].fleet)
         self.client = self.client_from("127.0.0.1")
 
     def client_from(self, address, root_path=""):

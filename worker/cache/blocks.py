@@ -39,7 +39,7 @@ class BlockCache:
         self.spare_pages = 0  # that hold the states after drafts in flight
         self.counters = Counters()
         self.clears = 0  # rises when a clear begins, and when it ends
-        self.clearing: list[bytes | None] = []  # the roots of the clears under way
+        self.clearing: tuple[bytes, ...] = ()  # the prefixes of the clears under way
         self.work = CacheWork()
         self.spans = SpanTable(len(layout.lanes))
         self.match = Matcher(layout, self.spans).match
@@ -170,22 +170,23 @@ class BlockCache:
                 pool.cached.discard(span, lane)
                 pool.cached.add(span, lane)
 
-    def clear(self, root: bytes | None) -> Iterator[int]:
-        """Drop the spans under one root, or all. A scan, which yields how many each slice dropped.
+    def clear(self, prefix: bytes) -> Iterator[int]:
+        """Drop the spans whose roots begin so. A scan, which yields how many each slice dropped.
 
-        Until it ends, the caller adds no span under that root. A leased block goes with its lease.
+        Until it ends, the caller adds no span under those roots. A leased one goes with its lease.
         """
         self.clears += 1
-        self.clearing.append(root)
-        return self._clear(root)
+        self.clearing += (prefix,)
+        return self._clear(prefix)
 
-    def _clear(self, root: bytes | None) -> Iterator[int]:
+    def _clear(self, prefix: bytes) -> Iterator[int]:
         for spans in self.spans.slices():
-            doomed = [span for span in spans if root in (None, span.root)]
+            doomed = [span for span in spans if span.root.startswith(prefix)]
             for span in doomed:
                 self._drop(span)
             yield len(doomed)
-        self.clearing.remove(root)
+        place = self.clearing.index(prefix)
+        self.clearing = self.clearing[:place] + self.clearing[place + 1 :]
         self.clears += 1
 
     def _drop(self, span: Span) -> None:

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from itertools import count
 
 from kvmesh.cluster.cache.identity import Tier
-from kvmesh.cluster.cache.key import CacheKey
+from kvmesh.cluster.cache.key import CacheScope
 from kvmesh.worker.cache.blocks import Block, BlockCache
 from kvmesh.worker.cache.meter import Meter, Source
 from kvmesh.worker.cache.work import BlockRef, Fetch, Lender, Report, Sweep
@@ -62,7 +62,7 @@ class Fetcher:
             sources.append(block)
         return self._start(blocks, sources, lender, then)
 
-    def purge_disk(self, key: CacheKey | None, then: Callable[[Transfer], None]) -> None:
+    def purge_disk(self, key: CacheScope, then: Callable[[Transfer], None]) -> None:
         self._cache.work.sweeps.append(Sweep(self._new_job(then).number, key))
 
     def hear(self, report: Report) -> None:

@@ -6,7 +6,7 @@ from msgspec import Struct
 
 from kvmesh.cluster.cache.hashing import TOKEN_BYTES
 from kvmesh.cluster.cache.identity import Tier
-from kvmesh.cluster.cache.key import CacheKey
+from kvmesh.cluster.cache.key import CacheScope
 
 
 class RecurrentStateHandle(Struct, array_like=True, gc=False):
@@ -115,7 +115,7 @@ class Sweep(Struct):
     """Delete from the disk cache."""
 
     job: int
-    key: CacheKey | None  # whose blocks; None is all
+    key: CacheScope  # whose blocks; None is all
 
 
 class CacheWork(Struct, omit_defaults=True):
@@ -135,6 +135,11 @@ class CacheWork(Struct, omit_defaults=True):
         return bool(moves or self.sweeps or self.catch_ups)
 
 
+class AdapterLoaded(Struct, array_like=True):
+    slot: int
+    problem: str | None = None
+
+
 class Report(Struct, omit_defaults=True):
     """News of a rank's background work."""
 
@@ -144,3 +149,4 @@ class Report(Struct, omit_defaults=True):
     found: list[tuple[SpanInfo, int]] = []  # spans and lanes whose shard is now on disk
     lost: list[tuple[bytes, int]] = []
     refused: list[tuple[bytes, int]] = []  # saves that failed, as on a full disk
+    adapter: AdapterLoaded | None = None

@@ -10,8 +10,8 @@ from dataclasses import dataclass
 
 from msgspec import structs
 
-from kvmesh.cluster.cache.hashing import root_hash
-from kvmesh.cluster.cache.key import CacheKey
+from kvmesh.cluster.cache.hashing import root_prefix
+from kvmesh.cluster.cache.key import CacheScope
 from kvmesh.worker.cache.scans import Scans
 from kvmesh.worker.cache.work import Report
 from kvmesh.worker.engine.messages import DiskChanged, FoundOnDisk
@@ -24,7 +24,7 @@ _LONGEST_DELAY = 600.0  # seconds from a look at the disk until the loop hears o
 
 @dataclass(eq=False)
 class _Purge:
-    root: bytes | None
+    prefix: bytes  # of roots
     ended_at: float = math.inf
 
 
@@ -37,10 +37,10 @@ class DiskView:
         self._forgetting = False
         self._leased = self._needed = 0  # spans that could not be forgotten the last time
 
-    def begin_purge(self, key: CacheKey | None) -> Callable[[], None]:
+    def begin_purge(self, key: CacheScope) -> Callable[[], None]:
         """What is seen of that key's blocks is ignored, until the result is called."""
         cache, now = self._cache, self._cache.clock.monotonic
-        purge = _Purge(root_hash(cache.layout.format.fingerprint, key) if key else None)
+        purge = _Purge(root_prefix(cache.layout.format.fingerprint, key))
         self._purges = [old for old in self._purges if old.ended_at > now() - _LONGEST_DELAY]
         self._purges.append(purge)
 
@@ -51,14 +51,14 @@ class DiskView:
 
     def hear(self, rank: int, report: Report) -> None:
         if report.found and (purged := self._purged_since(math.inf)):
-            found = [each for each in report.found if not purged & {None, each[0].root}]
+            found = [each for each in report.found if not each[0].root.startswith(purged)]
             report = structs.replace(report, found=found)
         self._cache.disk.hear(rank, report)
 
     def recall(self, found: FoundOnDisk) -> None:
         spans, purged = self._cache.spans, self._purged_since(found.asked_at)
         for info, lanes in found.spans:
-            if lanes and not purged & {None, info.root}:
+            if lanes and not info.root.startswith(purged):
                 span = spans.obtain(info)
                 self._cache.disk.mark(span, span.disk | lanes)
 
@@ -69,7 +69,7 @@ class DiskView:
             for span in spans:
                 cache.disk.mark(span, 0)
         for span_hash, lanes in changed.lanes.items():
-            if (known := cache.spans.get(span_hash)) and not purged & {None, known.root}:
+            if (known := cache.spans.get(span_hash)) and not known.root.startswith(purged):
                 cache.disk.mark(known, lanes)
 
     def trim(self) -> None:
@@ -105,5 +105,5 @@ class DiskView:
             yield
         self._forgetting = False
 
-    def _purged_since(self, time: float) -> set[bytes | None]:
-        return {purge.root for purge in self._purges if purge.ended_at >= time}
+    def _purged_since(self, time: float) -> tuple[bytes, ...]:
+        return tuple(purge.prefix for purge in self._purges if purge.ended_at >= time)

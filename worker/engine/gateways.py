@@ -98,6 +98,8 @@ class Gateways:
                 gateway.submits += 1
                 if self._accepting and message.request_id not in gateway.expected:
                     gateway.expected[message.request_id] = self._intakes.begin(message)
+                    if message.adapter is not None:
+                        self._scheduler.adapters.prefetch(message.adapter, self._scheduler.waiting)
             case Sealed() if message.request_id in gateway.expected:
                 self._intakes.advance(gateway.expected[message.request_id], message.tokens)
             case Cancel():

@@ -133,7 +133,9 @@ class Engine:
                 self._gateways.handle(message.connection, message.message)
             case FromRank():
                 self._disk.hear(message.rank, message.report)
-                scheduler.fetcher.hear(message.report)
+                scheduler.hear(message.report)
+                if message.report.adapter:  # a sequence may have ended, and must not be given back
+                    self._gateways.publish(busy=True)
             case DiskChanged():
                 self._disk.follow(message)
             case BeginDrain():

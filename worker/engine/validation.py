@@ -4,10 +4,18 @@ from kvmesh.cluster.protocol.request import GenerateRequest, Task
 
 
 def problem_with(
-    request: GenerateRequest, outputs: dict[int, list[int]], context: int, vocab_size: int
+    request: GenerateRequest,
+    outputs: dict[int, list[int]],
+    context: int,
+    vocab_size: int,
+    adapters: bool,
 ) -> str | None:
     if not request.prompt:
         return "the prompt is empty"
+    if request.adapter is not None and not adapters:
+        return "this group was started without --enable-lora"
+    if request.cache_key.adapter != (request.adapter and request.adapter.digest):
+        return "the cache key does not name the request's adapter"
     longest = len(request.prompt) + max(map(len, outputs.values()), default=0)
     if longest + (request.task is not Task.SCORE) > context:
         return f"{longest} tokens leave no room in this group's context of {context}"

@@ -1,6 +1,6 @@
 """What a rank does to its cache and its block tables round each step."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 
 from kvmesh.worker.cache.work import milestone
@@ -11,7 +11,15 @@ from kvmesh.worker.transfer.tiers.device import DeviceStores
 
 
 class CacheWorker:
-    def __init__(self, stores: DeviceStores, mover: Mover, builder: BatchBuilder) -> None:
+    def __init__(
+        self,
+        stores: DeviceStores,
+        mover: Mover,
+        builder: BatchBuilder,
+        preparations: Sequence[Callable[[StepPlan], None]] = (),
+    ) -> None:
+        """`preparations` get each plan before its forward pass."""
+        self._preparations = preparations
         self._stores, self._mover, self._builder = stores, mover, builder
 
     @contextmanager
@@ -24,5 +32,7 @@ class CacheWorker:
             self._mover.begin(work.fetches, work.sweeps)
         self._mover.reached(milestone(plan.number, computed=False))
         self._builder.write(plan.table_writes, plan.inputs)
+        for prepare in self._preparations:
+            prepare(plan)
         yield
         self._mover.reached(milestone(plan.number, computed=True))

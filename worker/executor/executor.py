@@ -5,15 +5,16 @@ and queue the next step while this one runs. A CPU does the work in the call tha
 """
 
 from collections import defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
-from itertools import accumulate
+from itertools import accumulate, repeat
 
 import torch
 from torch import Tensor
 
 from kvmesh.cluster.protocol.request import TokenScore
 from kvmesh.worker.distributed.collectives import Pipeline
+from kvmesh.worker.executor.adapters import AdapterRows
 from kvmesh.worker.executor.batching import BatchBuilder
 from kvmesh.worker.executor.cache_work import CacheWorker
 from kvmesh.worker.executor.drafters.base import Drafter
@@ -24,7 +25,6 @@ from kvmesh.worker.scheduler.plan import (
     DRAFTED,
     DecodeInput,
     NewRequest,
-    StepMetadata,
     StepPlan,
     StepResult,
 )
@@ -60,7 +60,9 @@ class Executor:
         sampling: BatchSampler,
         drafter: Drafter | None,
         pipeline: Pipeline,
+        adapters: AdapterRows | None = None,
     ) -> None:
+        self._adapters = adapters
         self._model = model
         self._forward = drafter.beside(forward) if drafter else forward
         self._drafter, self._pipeline = drafter, pipeline
@@ -132,7 +134,7 @@ class Executor:
             self._draft(sampling, ticket)
         if plan.decodes == len(inputs):
             batch = self._builder.decodes(inputs, self._sampling.last_tokens, ticket.drafted)
-            ticket.logits = self._model.logits(self._forward(batch))
+            ticket.logits = self._logits(self._forward(batch), _rows(inputs))
             return
         hidden: list[Tensor] = []
         if computed := [step for step in inputs if step.input_ids]:
@@ -140,7 +142,13 @@ class Executor:
         if kept := [step.metadata.use_hidden for step in sampling if not step.input_ids]:
             hidden.append(self._stores.hidden.rows[self._stores.index(kept)])
         if sampling:
-            ticket.logits = self._model.logits(hidden[0] if len(hidden) == 1 else torch.cat(hidden))
+            joined = hidden[0] if len(hidden) == 1 else torch.cat(hidden)
+            ticket.logits = self._logits(joined, _rows(sampling))
+
+    def _logits(self, hidden: Tensor, rows: Iterable[int]) -> Tensor:
+        if self._adapters is None:
+            return self._model.logits(hidden)
+        return self._adapters.logits(self._model.logits, hidden, rows)
 
     def _draft(self, sampling: Sequence[DecodeInput], ticket: Ticket) -> None:
         ticket.drafts = [step.input_ids[1:] if step.metadata.drafts else [] for step in sampling]
@@ -166,28 +174,35 @@ class Executor:
         keeping = [(step.metadata.keep_hidden, end - 1) for step, end in ends]
         kept = {slot: last for slot, last in keeping if slot}
         wanted += kept.values()
-        scored: list[tuple[StepMetadata, slice]] = []
+        scored: list[tuple[DecodeInput, slice]] = []
         for step, end in ends:
             if count := len(step.metadata.score_targets or ()):
                 first = end - len(step.input_ids) + step.metadata.score_skip
-                scored.append((step.metadata, slice(len(wanted), len(wanted) + count)))
+                scored.append((step, slice(len(wanted), len(wanted) + count)))
                 wanted += range(first, first + count)
 
         hidden = self._forward(self._builder.batch(inputs, wanted, last_tokens, ticket.drafted))
         if kept:
             self._stores.hidden.rows[self._stores.index([*kept])] = hidden[sampled:][: len(kept)]
-        for metadata, rows in scored:
-            self._score(hidden[rows], metadata, ticket)
+        for step, rows in scored:
+            self._score(hidden[rows], step, ticket)
         return hidden[:sampled]
 
-    def _score(self, hidden: Tensor, metadata: StepMetadata, ticket: Ticket) -> None:
+    def _score(self, hidden: Tensor, step: DecodeInput, ticket: Ticket) -> None:
+        metadata = step.metadata
         targets = metadata.score_targets or []
         rows = max(1, SCORE_LOGITS // self._model.vocab_size)
         for first in range(0, len(targets), rows):
-            logits = self._model.logits(hidden[first : first + rows])
+            part = hidden[first : first + rows]
+            logits = self._logits(part, repeat(step.kv_cache.row, len(part)))
             some = self._sampling.score(logits, targets[first : first + rows], metadata.score_top)
             ticket.scores.append((metadata.seq_id, some))
             self._slices_scored += 1
+
+
+def _rows(sampling: Sequence[DecodeInput]) -> Iterator[int]:
+    """The row of each of their logits."""
+    return (step.kv_cache.row for step in sampling for _ in range(1 + step.metadata.drafts))
 
 
 def _only_samples(step: DecodeInput) -> bool:

@@ -15,6 +15,7 @@ from torch import Tensor
 
 from kvmesh.worker.distributed.collectives import Collectives
 from kvmesh.worker.kernels.arena import Allot, Cells, PartShape
+from kvmesh.worker.kernels.low_rank import LowRankStore, Part, Selection
 from kvmesh.worker.kernels.quantized import Matrix
 
 # "swiglu_oai" is gpt-oss's: g * sigmoid(1.702 * g) * (up + 1), with g at most 7 and |up| at most 7.
@@ -270,6 +271,19 @@ class Kernels(Protocol):
 
     def gated_linear(self, x: Tensor, weight: Packed, activation: Activation) -> Tensor:
         """[T, in] -> activation(gate(x)) * up(x), [T, inner]."""
+
+    def gated(self, both: Tensor, activation: Activation) -> Tensor:
+        """Contiguous [T, 2 * inner], the gate's half first -> activation(gate) * up."""
+
+    def low_rank_store(
+        self, slots: int, rank: int, inputs: int, parts: Sequence[Part]
+    ) -> LowRankStore:
+        """Room for that many adapters of at most that rank. Its slots begin empty."""
+
+    def add_low_rank(
+        self, out: Tensor, x: Tensor, store: LowRankStore, selection: Selection
+    ) -> None:
+        """Add to [T, out], in place, what each token's adapter makes of [T, in]."""
 
     def rms_norm(
         self, x: Tensor, weight: Tensor, eps: float, residual: Tensor | None = None

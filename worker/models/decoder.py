@@ -10,6 +10,7 @@ from torch import Tensor
 from kvmesh.cluster.cache.layout import Lane
 from kvmesh.worker.kernels.interface import PLAIN, Batch, SlotStore, Storage
 from kvmesh.worker.kernels.quantized import same_values
+from kvmesh.worker.models.adapter_weights import AdapterWeights
 from kvmesh.worker.models.family import Family
 from kvmesh.worker.models.progress import with_bar
 from kvmesh.worker.models.stack import Stack
@@ -22,6 +23,7 @@ class Decoder:
 
     embeddings: Table  # only where they are used
     head: Linear  # only in the last stage
+    adapters: AdapterWeights | None = None
 
     def __init__(
         self,
@@ -69,12 +71,15 @@ class Decoder:
         predicts = shard.topology.predicts
         names = [*dict.fromkeys([*names[:1] * embeds, *names[-1:] * predicts])]
         weights = [shard.rows(name, family.vocab_size, span(self._rows)) for name in names]
+        shared = len(weights) <= 1 or (tied and same_values(*(w.widened() for w in weights)))
+        reused, shape = embeds and predicts and shared, (family.vocab_size, family.hidden_size)
+        head = shard.origin("lm_head", shape, span(self._rows))
         if embeds:
-            self.embeddings = weights[0].table(shard.kernels)
-        if predicts:
-            shared = len(weights) == 1 or (tied and same_values(*(w.widened() for w in weights)))
-            reused = embeds and shared
-            self.head = self.embeddings.linear if reused else weights[-1].linear(shard.kernels)
+            self.embeddings = weights[0].table(shard.kernels, head if reused else None)
+        if reused:
+            self.head = self.embeddings.linear
+        elif predicts:
+            self.head = replace(weights[-1], origin=head).linear(shard.kernels)
 
     def new_store(
         self, lane: int, slots: int, block_size: int, storage: Storage = PLAIN

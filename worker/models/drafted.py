@@ -17,6 +17,7 @@ class Drafted:
         self.first_lane = len(target.lanes)  # of the drafter
         self.lanes = (*target.lanes, *drafter.lanes)
         self.hidden_size, self.expert_counts = target.hidden_size, target.expert_counts
+        self.adapters = target.adapters
         self.vocab_size, self.vocab_range = target.vocab_size, target.vocab_range
 
     def new_store(

@@ -7,6 +7,7 @@ from torch import Tensor
 
 from kvmesh.cluster.cache.layout import Lane
 from kvmesh.worker.kernels.interface import PLAIN, Batch, SlotStore, Storage
+from kvmesh.worker.models.adapter_weights import AdapterWeights
 
 
 class Model(Protocol):
@@ -18,6 +19,7 @@ class Model(Protocol):
     vocab_range: range  # this rank's columns of the logits: `topology.share(vocab_size)`
     # By layer, int64 [experts]: the tokens routed to each. Only a stage's first rank has any.
     expert_counts: dict[int, Tensor]
+    adapters: AdapterWeights | None  # None unless it is to take any
 
     def new_store(
         self, lane: int, slots: int, block_size: int, storage: Storage = PLAIN

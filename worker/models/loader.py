@@ -6,7 +6,7 @@ import platform
 from collections.abc import Callable, Iterator, Mapping
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import closing, contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -14,7 +14,7 @@ from typing import Any
 import torch
 from pydantic import ValidationError
 
-from kvmesh.cluster.config.serve import GroupSettings
+from kvmesh.cluster.config.group import GroupSettings
 from kvmesh.cluster.errors import StartupError
 from kvmesh.cluster.model_files.checkpoint import (
     fetch_metadata,
@@ -26,6 +26,8 @@ from kvmesh.cluster.model_files.fingerprint import DUMMY_WEIGHTS, file_hashes, f
 from kvmesh.cluster.model_files.model_config import overridden
 from kvmesh.worker.distributed.topology import Topology
 from kvmesh.worker.kernels.interface import Kernels
+from kvmesh.worker.models.adapter_bank import AdapterBank
+from kvmesh.worker.models.adapter_weights import AdapterWeights
 from kvmesh.worker.models.decoder import Decoder
 from kvmesh.worker.models.draft_head import DraftHead
 from kvmesh.worker.models.drafted import Drafted
@@ -195,7 +197,15 @@ def build_model(
         shard = WeightSlicer(
             weights, kernels, topology, family.hidden_size, positions, calibrated, context
         )
-        decoder = Decoder(family, shard, progress, target, head is not None)
+        bank = None
+        if config.adapter_slots and target is None:
+            sizes = config.adapter_slots, config.max_lora_rank, config.max_num_seqs
+            bank = AdapterBank(kernels, *sizes)
+        decoder = Decoder(family, replace(shard, adapters=bank), progress, target, head is not None)
+        if bank is not None:
+            decoder.adapters = AdapterWeights(
+                bank, family, partial(_is_held, family, topology, None)
+            )
         if head:
             return Drafted(decoder, DraftHead(head, shard, plain if stored else None, decoder))
         return Drafted(target, decoder) if target else decoder
@@ -217,8 +227,9 @@ def _is_held(family: Family, topology: Topology, experts: Experts | None, name: 
     if experts and experts.leaves_to_others(topology, name):
         return False
     scope, _, rest = name.partition(".")
-    if scope == "layers" and (layer := int(rest.partition(".")[0])) < family.num_hidden_layers:
-        return layer in topology.layers
+    layer = rest.partition(".")[0]
+    if scope == "layers" and layer.isdecimal() and int(layer) < family.num_hidden_layers:
+        return int(layer) in topology.layers
     if scope in ("embed_tokens", family.learned_positions):
         return topology.embeds
     return topology.predicts

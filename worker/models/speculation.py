@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from kvmesh.cluster.config.serve import GroupSettings
+from kvmesh.cluster.config.group import GroupSettings
 from kvmesh.cluster.config.speculative import Method, SpeculativeConfig
 from kvmesh.cluster.errors import StartupError
 from kvmesh.cluster.model_files.checkpoint import fetch_metadata, fetch_tokenizer, read_json

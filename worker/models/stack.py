@@ -33,6 +33,7 @@ class Stack:
 
         `scopes` are those that this rank holds, each with how the names of its tensors begin.
         """
+        self._adapters = shard.adapters
         self._kernels, self._ranks = shard.kernels, shard.topology.tensor
         self.lanes, self._lane_bodies = _plan_lanes(layers)
         lanes = {index: lane for lane, rule in enumerate(self.lanes) for index in rule.layers}
@@ -69,6 +70,8 @@ class Stack:
             x, residual = x[batch.outputs], residual[batch.outputs]
             if not len(x):
                 return x
+            if self._adapters is not None:
+                self._adapters.narrow(batch.outputs)
         return self._through(self._steps[self._cached_steps :], x, residual, batch, stores)[0]
 
     def _through(

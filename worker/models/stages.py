@@ -8,7 +8,7 @@ from itertools import accumulate
 import torch
 from torch import Tensor
 
-from kvmesh.cluster.config.serve import GroupSettings
+from kvmesh.cluster.config.group import GroupSettings
 from kvmesh.cluster.errors import StartupError
 from kvmesh.worker.distributed.topology import Topology
 from kvmesh.worker.kernels.reference import TorchKernels

@@ -14,6 +14,7 @@ from torch import Tensor
 
 from kvmesh.worker.kernels.interface import Activation, Among, Kernels
 from kvmesh.worker.kernels.quantized import Matrix, alike, joined, stacked, widened
+from kvmesh.worker.models.adapter_bank import Origin
 from kvmesh.worker.quant.uniform import joinable, uniform
 
 # These make only kernel calls, so that a back end can record and replay them.
@@ -34,6 +35,7 @@ class Weight:
 
     matrix: Matrix
     bias: Tensor | None = None  # [..., out] float32
+    origin: Origin | None = None  # if adapters may add to its product
 
     @property
     def outputs(self) -> int:
@@ -45,7 +47,8 @@ class Weight:
     def pick(self, outputs: Tensor | slice) -> "Weight":
         whole = self.matrix
         matrix = whole[..., outputs, :] if isinstance(whole, Tensor) else whole.pick(outputs)
-        return Weight(matrix, None if self.bias is None else self.bias[..., outputs])
+        bias = None if self.bias is None else self.bias[..., outputs]
+        return Weight(matrix, bias, self.origin and self.origin.pick(outputs))
 
     def scaled(self, gains: Tensor) -> "Weight":
         """Each matrix of a stack without a bias, times its own gain. This one is used up."""
@@ -63,22 +66,30 @@ class Weight:
 
     def linear(self, kernels: Kernels) -> Linear:
         packed = kernels.pack(self.matrix, self.bias)
-        return lambda x: kernels.linear(x, packed)
+        return adapted(lambda x: kernels.linear(x, packed), [self.origin])
 
     def activated(self, kernels: Kernels, activation: Activation) -> Linear:
         """x -> activation(self(x))"""
+        if self.origin is not None:  # an adapter adds to the product before its activation
+            product, one = self.linear(kernels), torch.ones(self.outputs, device=kernels.device)
+            ones = one.to(kernels.activation_dtype)
+            return lambda x: kernels.gate(ones.expand(len(x), -1), product(x), activation)
         packed = kernels.pack(self.matrix, self.bias)
         return lambda x: kernels.activated_linear(x, packed, activation)
 
-    def table(self, kernels: Kernels) -> Table:
+    def table(self, kernels: Kernels, head: Origin | None = None) -> Table:
+        """`head` is what adapters know its product as."""
         packed = kernels.pack(self.matrix)
         return Table(
             lambda ids, first: kernels.embed(ids, packed, first),
-            lambda x: kernels.linear(x, packed),
+            adapted(lambda x: kernels.linear(x, packed), [head]),
         )
 
     def gated(self, kernels: Kernels, up: "Weight", activation: Activation) -> Linear:
         """x -> activation(self(x)) * up(x)"""
+        if self.origin is not None:
+            both = fused(kernels, [self, up])
+            return lambda x: kernels.gated(both(x), activation)
         if not alike(self.matrix, up.matrix):
             gates, values = self.linear(kernels), up.linear(kernels)
             return lambda x: kernels.gate(values(x), gates(x), activation)
@@ -114,9 +125,18 @@ def fused(kernels: Kernels, parts: Sequence[Weight]) -> Linear:
         Weight(joined([part.matrix for part in run]), _joined_bias(run)).linear(kernels)
         for run in runs
     ]
-    if len(products) == 1:
-        return products[0]
-    return lambda x: reduce(lambda a, b: kernels.concat(a, b, 1), (each(x) for each in products))
+
+    def side_by_side(x: Tensor) -> Tensor:
+        return reduce(lambda a, b: kernels.concat(a, b, 1), (each(x) for each in products))
+
+    product = products[0] if len(products) == 1 else side_by_side
+    return adapted(product, [part.origin for part in parts])
+
+
+def adapted(product: Linear, origins: Sequence[Origin | None], by_head: bool = False) -> Linear:
+    """With what the step's adapters add, if the model takes any; see `AdapterBank.adapted`."""
+    known = [origin for origin in origins if origin is not None]
+    return known[0].bank.adapted(product, known, by_head) if known else product
 
 
 def _joined_bias(parts: Sequence[Weight]) -> Tensor | None:

@@ -10,8 +10,9 @@ from torch import Tensor
 
 from kvmesh.worker.distributed.topology import Topology
 from kvmesh.worker.kernels.interface import Kernels
+from kvmesh.worker.models.adapter_bank import AdapterBank, Origin
 from kvmesh.worker.models.rope import Rope
-from kvmesh.worker.models.weight import Linear, Weight, fused
+from kvmesh.worker.models.weight import Linear, Weight, adapted, fused
 from kvmesh.worker.quant.source import WeightSource
 
 ALL = slice(None)
@@ -41,6 +42,7 @@ class WeightSlicer:
     layer: int = -1
     global_layer: int = -1
     expert_counts: dict[int, Tensor] | None = None  # to be filled, if this rank counts
+    adapters: AdapterBank | None = None
     _commons: dict[Hashable, Any] = field(default_factory=dict)
 
     def within(self, name: str) -> Self:
@@ -95,7 +97,17 @@ class WeightSlicer:
         """Part of the outputs of a projection, from the hidden state unless `inputs` is given."""
         shape = (outputs, inputs or self.hidden)
         weight = self.matrix(f"{name}.weight", shape, part, transposed=self.transposed)
-        return replace(weight, bias=self._bias(name, outputs, part) if bias else None)
+        offset = self._bias(name, outputs, part) if bias else None
+        return Weight(weight.matrix, offset, self.origin(name, shape, part))
+
+    def origin(
+        self, name: str, shape: tuple[int, int], rows: slice = ALL, columns: slice = ALL
+    ) -> Origin | None:
+        """None unless the model takes adapters."""
+        if self.adapters is None:
+            return None
+        own = range(shape[0])[rows], range(shape[1])[columns]
+        return Origin(self.adapters, f"{self.prefix}{name}.weight", shape, *own)
 
     def fuse(self, *parts: Weight) -> Linear:
         """Projections of one input as one product, with their outputs side by side."""
@@ -107,13 +119,15 @@ class WeightSlicer:
         weight = self.matrix(f"{name}.weight", shape, ALL, part, transposed=self.transposed)
         offset = self._bias(name, self.hidden, ALL) if bias else None
         first = self.topology.tensor.rank == 0
-        return replace(weight, bias=offset if first else None).linear(self.kernels)
+        origin = self.origin(name, shape, ALL, part)
+        return Weight(weight.matrix, offset if first else None, origin).linear(self.kernels)
 
     def precise(self, name: str, outputs: int) -> Linear:
         """A small projection whose results are never rounded below float32."""
         kernels = self.kernels
         packed = kernels.pack_precise(self.floats(f"{name}.weight", (outputs, self.hidden)))
-        return lambda x: kernels.precise_linear(x, packed)
+        origin = self.origin(name, (outputs, self.hidden))
+        return adapted(lambda x: kernels.precise_linear(x, packed), [origin])
 
     def rope(self, rope: Rope, head_dim: int, rows: int = 0) -> Tensor:
         """One table for all the layers that rotate alike. `rows`, if given, are all they read."""

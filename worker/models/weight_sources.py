@@ -34,6 +34,17 @@ def unwrapped(stored: str) -> str:
     return _WRAPPERS.sub("", stored)
 
 
+def renamed(stored: str, renames: Mapping[str, str]) -> str:
+    name = unwrapped(stored)
+    for old, new in renames.items():
+        name = name.replace(old, new)
+    return name
+
+
+def is_beside_the_text(name: str) -> bool:
+    return bool(_SKIPPED.search(name))
+
+
 class _Unquantized(WeightSource):
     def unit(self, name: str) -> int:
         return 1
@@ -64,14 +75,12 @@ class CheckpointWeights(_Unquantized):
         self._checkpoint = Checkpoint(stored, self.usual_name)
 
     def usual_name(self, stored: str) -> str | None:
-        name = unwrapped(stored)
-        for old, new in self._renames.items():
-            name = name.replace(old, new)
+        name = renamed(stored, self._renames)
         if name.startswith(self._unused):
             return None
         layer = _LAYER.match(name)  # DeepSeek stores its draft head as one more layer
         beyond = name.startswith("mtp.") or (layer and int(layer[1]) >= self._layers)
-        skipped = _SKIPPED.search(name) or (beyond and not name.startswith(self._head))
+        skipped = is_beside_the_text(name) or (beyond and not name.startswith(self._head))
         return None if skipped else name
 
     def has(self, name: str) -> bool:

@@ -9,7 +9,7 @@ import torch
 
 from kvmesh.cluster.cache.format import CacheFormat
 from kvmesh.cluster.cache.layout import HIDDEN_LANE, CacheLayout
-from kvmesh.cluster.config.serve import GroupSettings
+from kvmesh.cluster.config.group import GroupSettings
 from kvmesh.cluster.config.speculative import Method
 from kvmesh.cluster.errors import StartupError
 from kvmesh.cluster.model_files.checkpoint import fetch_weights
@@ -21,6 +21,7 @@ from kvmesh.worker.distributed.axes import Axes
 from kvmesh.worker.distributed.collectives import Collectives, SingleRank
 from kvmesh.worker.distributed.placement import RankPlacement
 from kvmesh.worker.distributed.topology import Topology
+from kvmesh.worker.executor.adapters import AdapterRows
 from kvmesh.worker.executor.batching import BatchBuilder
 from kvmesh.worker.executor.stages import stage_forward
 from kvmesh.worker.kernels.interface import Forward, Kernels
@@ -71,17 +72,19 @@ class Assembly:
     quantization: str | None  # the checkpoint's method, or that of --quantization
     speculation: Speculation | None
     warm_up: WarmUp
+    adapters: AdapterRows | None
 
 
 def assemble(
     config: GroupSettings,
+    files: ModelFiles,
     placement: RankPlacement,
     device: torch.device,
     depth: int,
     axes: Axes,
     progress: Callable[[str], None],
 ) -> Assembly:
-    return _Assembler(config, placement, device, axes, progress).finish(depth)
+    return _Assembler(config, files, placement, device, axes, progress).finish(depth)
 
 
 def _speculation(asked: SpeculationSpec | None, model: Model) -> Speculation | None:
@@ -96,6 +99,7 @@ class _Assembler:
     def __init__(
         self,
         config: GroupSettings,
+        files: ModelFiles,
         placement: RankPlacement,
         device: torch.device,
         axes: Axes,
@@ -105,7 +109,7 @@ class _Assembler:
         self._placement = placement
         self._axes = axes
         self._progress = progress
-        self._files = files = ModelFiles(config)
+        self._files = files
         spec = inspect_model(config)
         asked = inspect_speculation(config, spec, device.type)
         self._context = config.max_model_len or spec.max_positions
@@ -171,13 +175,15 @@ class _Assembler:
                 return forward
             return self._kernels.accelerate(forward, builder.tables, limits.decode_rows)
 
+        adapters = AdapterRows(model.adapters, builder) if model.adapters else None
+        replayed = partial(adapters.forward, accelerate=accelerate) if adapters else accelerate
         return Assembly(
             model=model,
             files=self._files,
             kernels=self._kernels,
             topology=self._topology,
             forward=stage_forward(
-                model, stores.lanes, self._kernels, self._topology, limits.step_tokens, accelerate
+                model, stores.lanes, self._kernels, self._topology, limits.step_tokens, replayed
             ),
             accelerate=accelerate,
             builder=builder,
@@ -191,6 +197,7 @@ class _Assembler:
             quantization=self._quantization,
             speculation=self._speculation,
             warm_up=warm_up,
+            adapters=adapters,
         )
 
     def _place(self, layers: int, cuts: tuple[int, ...]) -> Topology:
@@ -206,9 +213,8 @@ class _Assembler:
 
     def _limits(self, longest: int, depth: int = 1) -> Limits:
         drafts = self._speculation.most_tokens if self._speculation else 0
-        return Limits(
-            longest, self._max_seqs, self._step_tokens, depth, drafts, self._layout.stages
-        )
+        stages, slots = self._layout.stages, self._config.adapter_slots
+        return Limits(longest, self._max_seqs, self._step_tokens, depth, drafts, stages, slots)
 
     def _largest_step(self, costs: tuple[int, ...]) -> None:
         drafter = self._speculation.model if self._speculation else None

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 
-from kvmesh.cluster.config.serve import GroupSettings
+from kvmesh.cluster.config.group import GroupSettings
 from kvmesh.cluster.config.sizes import format_size
 from kvmesh.cluster.errors import StartupError
 from kvmesh.worker.cache.sizing import PoolShape, PoolSize

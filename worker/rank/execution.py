@@ -1,12 +1,13 @@
 """Gives a loaded rank what it needs to run steps: lower tiers, transfers, a sampler, a drafter."""
 
-import tempfile
 from collections.abc import Callable
 from contextlib import ExitStack
 from functools import partial
 from pathlib import Path
 
+from kvmesh.cluster.model_files.adapter_store import AdapterStore
 from kvmesh.worker.cache.work import Report
+from kvmesh.worker.executor.adapters import AdapterLoader
 from kvmesh.worker.executor.cache_work import CacheWorker
 from kvmesh.worker.executor.drafters.base import Drafter
 from kvmesh.worker.executor.drafters.head import HeadDrafter
@@ -40,12 +41,25 @@ def open_mover(
     return Mover(storage, links, partial(open_transport, shard, storage.pinned), report)
 
 
+def open_cache_worker(
+    parts: Assembly,
+    mover: Mover,
+    store: AdapterStore,
+    report: Callable[[Report], None],
+    resources: ExitStack,
+) -> CacheWorker:
+    if parts.adapters is None or parts.model.adapters is None:
+        return CacheWorker(parts.stores, mover, parts.builder)
+    loader = AdapterLoader(parts.model.adapters, store, report)
+    resources.callback(loader.close)
+    return CacheWorker(parts.stores, mover, parts.builder, (loader.begin, parts.adapters.begin))
+
+
 def open_executor(
-    parts: Assembly, mover: Mover, scratch: Path | None, resources: ExitStack
+    parts: Assembly, cache: CacheWorker, scratch: Path, resources: ExitStack
 ) -> Executor:
     model, kernels = parts.model, parts.kernels
-    folder = scratch or Path(resources.enter_context(tempfile.TemporaryDirectory(prefix="kvmesh-")))
-    text = parts.files.text.unpack(folder)
+    text = parts.files.text.unpack(scratch)
     with parts.files.naming_originals(text):
         sampling = create_batch_sampler(
             text,
@@ -61,15 +75,15 @@ def open_executor(
         kernels.progress,
         parts.builder,
         parts.stores,
-        CacheWorker(parts.stores, mover, parts.builder),
+        cache,
         sampling,
         _open_drafter(parts, sampling),
         parts.topology.pipeline,
+        parts.adapters,
     )
 
 
-def open_earlier_stage(parts: Assembly, mover: Mover) -> EarlierStage:
-    cache = CacheWorker(parts.stores, mover, parts.builder)
+def open_earlier_stage(parts: Assembly, cache: CacheWorker) -> EarlierStage:
     return EarlierStage(parts.forward, parts.topology, parts.builder, cache)
 
 

@@ -66,8 +66,12 @@ class Leader:
         self._disk, self._lock = DiskView(scheduler, scans), lock
         self._lookups = Lookups(catalog, cache, inbox) if catalog else None
         self._feed = DiskFeed(catalog, cache, inbox) if catalog else None
-        context = parts.limits.max_model_len
-        check = partial(problem_with, context=context, vocab_size=parts.model.vocab_size)
+        check = partial(
+            problem_with,
+            context=parts.limits.max_model_len,
+            vocab_size=parts.model.vocab_size,
+            adapters=bool(parts.limits.adapter_slots),
+        )
         self.gateways = Gateways(scheduler, scans, self._disk, handler, check)
         self.engine = Engine(
             scheduler,

@@ -6,7 +6,7 @@ from pathlib import Path
 import psutil
 import torch
 
-from kvmesh.cluster.config.serve import GroupSettings
+from kvmesh.cluster.config.group import GroupSettings
 from kvmesh.worker.distributed.placement import RankPlacement
 
 # Of the memory that is free at the start. CPU pools are touched only as they fill.

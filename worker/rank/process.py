@@ -5,6 +5,7 @@ Rank 0 also runs the scheduler and the stream to the gateways. The others follow
 
 import os
 import secrets
+import tempfile
 import time
 from collections.abc import Callable
 from functools import partial
@@ -13,8 +14,16 @@ from pathlib import Path
 import msgspec
 import torch
 
-from kvmesh.cluster.config.serve import GroupSettings
+from kvmesh.cluster.config.group import GroupSettings
 from kvmesh.cluster.errors import StartupError
+from kvmesh.cluster.model_files.adapter_store import (
+    AdapterStore,
+    FindCopy,
+    listed_adapters,
+    naming_adapter,
+    no_copy,
+)
+from kvmesh.cluster.model_files.agreement import Agree, alone
 from kvmesh.cluster.model_files.served_model import ServedModel
 from kvmesh.cluster.model_files.watched import ModelFiles
 from kvmesh.cluster.protocol.messages import (
@@ -31,11 +40,17 @@ from kvmesh.worker.distributed.placement import FindGroup, RankPlacement
 from kvmesh.worker.distributed.rendezvous import Rendezvous
 from kvmesh.worker.engine.messages import FromRank
 from kvmesh.worker.engine.watchdog import Watchdog
+from kvmesh.worker.executor.cache_work import CacheWorker
 from kvmesh.worker.executor.executor import Executor
 from kvmesh.worker.inbox import Inbox
 from kvmesh.worker.rank.assembly import Assembly, assemble
 from kvmesh.worker.rank.control import FollowerLinks, LeaderLink
-from kvmesh.worker.rank.execution import open_earlier_stage, open_executor, open_mover
+from kvmesh.worker.rank.execution import (
+    open_cache_worker,
+    open_earlier_stage,
+    open_executor,
+    open_mover,
+)
 from kvmesh.worker.rank.expert_load import ExpertMeter
 from kvmesh.worker.rank.follower import follow, follow_early
 from kvmesh.worker.rank.leader import Leader
@@ -70,6 +85,8 @@ class Rank:
         find: FindGroup,
         progress: Callable[[str], None],
         depth: int | None = None,
+        agree: Agree = alone,
+        find_copy: FindCopy = no_copy,
     ) -> None:
         """`depth` is the number of steps in flight. None is what suits the device."""
         self._config, self._placement, self._peers = config, placement, PeerLinks(find)
@@ -84,6 +101,11 @@ class Rank:
         self._files: ModelFiles | None = None
         self._life = Lifetime()
         self._life.links.callback(self._peers.close)
+        self._scratch = placement.scratch or Path(
+            self._life.resources.enter_context(tempfile.TemporaryDirectory(prefix="kvmesh-"))
+        )
+        self._adapter_store = AdapterStore(self._scratch, config.download_dir, find_copy)
+        self._agree = agree
 
     def rendezvous(self) -> int:
         """Rank 0 opens the meeting point. Every rank's `start` takes the key that this returns."""
@@ -104,8 +126,14 @@ class Rank:
             stages, store = self._config.pipeline_parallel_size, self._meeting.store
             resources = self._life.resources
             axes = connect(store, placement, stages, self._device, _MEETING_SECONDS, resources)
-        parts = assemble(self._config, placement, self._device, self._depth, axes, self._progress)
-        self._files = parts.files
+        adapters = listed_adapters(self._config, self._adapter_store, self._agree)
+        self._files = files = ModelFiles(self._config, adapters)
+        parts = assemble(
+            self._config, files, placement, self._device, self._depth, axes, self._progress
+        )
+        if adapters:  # once for each deployment, since it has all of them copied to this node
+            stage = parts.topology.pipeline.rank
+            self._agree(f"adapters-fit-{stage}", partial(self._check_adapters, parts))
         if parts.topology.tensor is not axes.tensor:
             self._life.resources.callback(parts.topology.tensor.close)
         if placement.rank == 0:
@@ -142,6 +170,13 @@ class Rank:
     def stop(self) -> None:
         self._life.stop(self._config.health_timeout)
 
+    def _check_adapters(self, parts: Assembly) -> str:
+        assert parts.model.adapters is not None
+        for name, adapter in parts.files.text.adapters.items():
+            with naming_adapter(name):
+                parts.model.adapters.check(self._adapter_store.folder_of(adapter))
+        return "yes"
+
     def _lead(self, parts: Assembly, folder: CacheFolder | None) -> GroupInfo:
         placement, life, inbox = self._placement, self._life, Inbox()
         followers, others = self._gather_followers()
@@ -153,7 +188,7 @@ class Rank:
             own = leader.engine.progress()
             return None if own is None else own + followers.progress()
 
-        executor = self._open_executor(parts, self._open_mover(parts, folder, partial(hear, 0)))
+        executor = self._open_executor(parts, self._open_cache(parts, folder, partial(hear, 0)))
         near = [0, *(info.rank for info, _ in others if info.node == placement.node)]
         catalog = Catalog(folder, parts.layout, near) if folder else None
         leader = Leader(parts, placement, executor, followers, self._peers, inbox, catalog)
@@ -185,6 +220,8 @@ class Rank:
             kernels=parts.kernels.description,
             quantization=parts.quantization,
             speculation=parts.speculation.method if parts.speculation else None,
+            adapter_slots=parts.limits.adapter_slots,
+            adapter_rank=self._config.max_lora_rank if parts.limits.adapter_slots else 0,
             store_id=folder.store_id if folder else None,
             model=ServedModel.of(
                 self._config.model_name, parts.layout.format.fingerprint, parts.files.text.hashes()
@@ -212,29 +249,30 @@ class Rank:
         port, secret = store.get("control").decode().split()
         leader = LeaderLink(host, int(port), secret, rank, _MEETING_SECONDS, parts.kernels.progress)
         self._life.links.callback(leader.close)
-        mover = self._open_mover(parts, folder, leader.report)
+        cache = self._open_cache(parts, folder, leader.report)
         self._meter_experts(parts, partial(leader.report, None))
         plans = leader.plans_read_ahead() if parts.layout.cuts else leader.plans()
         if parts.topology.predicts:
-            self._run(partial(follow, plans, self._open_executor(parts, mover)))
+            self._run(partial(follow, plans, self._open_executor(parts, cache)))
         else:
-            self._run(partial(follow_early, plans, open_earlier_stage(parts, mover)))
+            self._run(partial(follow_early, plans, open_earlier_stage(parts, cache)))
 
-    def _open_mover(
+    def _open_cache(
         self, parts: Assembly, folder: CacheFolder | None, report: Callable[[Report], None]
-    ) -> Mover:
+    ) -> CacheWorker:
         if parts.host_pool.pages and self._device.type == "cuda":
             self._progress("pinning the host cache")
         self._mover = open_mover(parts, folder, self._peers, self._open_transport, report)
         self._life.resources.callback(self._mover.close)
-        return self._mover
+        resources = self._life.resources
+        return open_cache_worker(parts, self._mover, self._adapter_store, report, resources)
 
     def _meter_experts(self, parts: Assembly, tell: Callable[[ExpertTokens], None]) -> None:
         if counts := parts.model.expert_counts:
             self._life.resources.callback(ExpertMeter(counts, tell).close)
 
-    def _open_executor(self, parts: Assembly, mover: Mover) -> Executor:
-        return open_executor(parts, mover, self._placement.scratch, self._life.resources)
+    def _open_executor(self, parts: Assembly, cache: CacheWorker) -> Executor:
+        return open_executor(parts, cache, self._scratch, self._life.resources)
 
     def _join(self, parts: Assembly) -> _Member:
         """Begin to answer other groups."""

@@ -20,6 +20,7 @@ def backlog_of(
     cache: BlockCache,
     meter: Meter,
     rows_free: bool,
+    slots_free: bool,
 ) -> Backlog:
     now, overdue, ahead = cache.clock.monotonic(), 0.0, 0
     queue: list[Queued] = []
@@ -28,6 +29,10 @@ def backlog_of(
         if seq.due is None:
             continue
         due, tokens = seq.due.at - now, seq.known - (seq.pos if seq.table else seq.expected)
+        if seq.lacks_adapter:  # others pass it, so it makes nobody late
+            if len(waiters) < _MOST_WAITERS and seq.choice == 0 and not slots_free:
+                waiters.append(_waiter(seq, ahead + tokens, cache, meter, rows_free=False))
+            continue
         ahead += tokens
         if len(queue) == _MOST_QUEUED:
             tokens += queue.pop().tokens

@@ -29,5 +29,5 @@ class Drafting:
     def ended(self, seq: BatchSeq) -> None:
         """It gets no more tokens."""
 
-    def clear(self, root: bytes | None) -> None:
-        """Forget the text under one cache key's root, or all."""
+    def clear(self, prefix: bytes) -> None:
+        """Forget the text whose roots begin so."""

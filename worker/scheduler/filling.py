@@ -70,6 +70,9 @@ class Filling:
         for seq in [seq for seq in self._roster.yielding if not seq.in_flight]:
             self._roster.preempt(seq)
         self._roster.put_last_resorts_first(now)
+        if self._limits.adapter_slots and self._waiting:
+            self._roster.adapters.provide(self._waiting)
+            self._roster.give_way(self._roster.adapters.overdue_holders(now), None)
         unserved = dict.fromkeys(self._running)
         prefills = [seq for seq in self._running if seq.prefilling]
         decodes = [seq for seq in self._running if not seq.prefilling] if prefills else [*unserved]
@@ -134,8 +137,9 @@ class Filling:
         if not (step.budget and self._waiting and self._waiting[0].turn < before):
             return
         if not self._roster.rows:
-            if not self._roster.yielding:
-                self._make_room(self._waiting[0], 0, now)
+            first = next((seq for seq in self._waiting if not seq.lacks_adapter), None)
+            if first is not None and not self._roster.yielding:
+                self._make_room(first, 0, now)
             return
         prefilling = [seq for seq in self._running if seq.prefilling]
         under_way, passed = [*prefilling], 0  # and those ahead whose prefixes are on their way
@@ -149,7 +153,7 @@ class Filling:
         for seq in list(self._waiting):
             if seq.turn >= before:
                 return
-            if not seq.sampler.ready:
+            if seq.lacks_adapter or not seq.sampler.ready:
                 continue
             verdict = self._admission.try_start(
                 seq, self._roster.rows[-1], prefilling, self._waiting, owed
@@ -188,7 +192,9 @@ class Filling:
                     return
 
     def _start(self, seq: BatchSeq, step: Step) -> None:
-        step.plan.started.append((seq.seq_id, self._roster.start(seq)))
+        step.plan.started.append((seq.seq_id, row := self._roster.start(seq)))
+        if seq.slot is not None:
+            step.plan.adapted[row] = seq.slot
         reserved = self._reserve(seq, step)
         assert reserved, "admission checked for room"
 

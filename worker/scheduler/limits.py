@@ -14,6 +14,7 @@ class Limits:
     depth: int = 1  # steps in flight
     drafts: int = 0  # draft tokens for one sequence in a step
     stages: int = 1
+    adapter_slots: int = 0
 
     @property
     def decode_rows(self) -> int:

@@ -7,6 +7,7 @@ from collections.abc import Sequence
 
 from msgspec import Struct, field
 
+from kvmesh.cluster.model_files.adapter import Adapter
 from kvmesh.cluster.protocol.request import SamplingParams, TokenScore
 from kvmesh.worker.cache.work import CacheWork, RecurrentStateHandle, TableWrite
 from kvmesh.worker.sampling.interface import LogitsReturnPolicy, Sampled
@@ -64,12 +65,21 @@ class NewRequest(Struct, array_like=True):
     seqs: list[NewSequence]
 
 
+class LoadAdapter(Struct, array_like=True):
+    """Fill a slot beside the steps. No sequence uses it until every rank has reported."""
+
+    slot: int
+    adapter: Adapter
+
+
 class StepPlan(Struct, omit_defaults=True):
     number: int
     committed: int  # the steps up to this number are no longer in flight
     added: list[NewRequest] = []
     removed: list[int] = []
     started: list[tuple[int, int]] = []  # sequences that take a row, and that row
+    adapted: dict[int, int] = {}  # those of the rows that have an adapter, with its slot
+    loads: list[LoadAdapter] = []
     work: CacheWork = field(default_factory=CacheWork)
     table_writes: list[TableWrite] = []
     inputs: list[DecodeInput] = []  # single tokens and drafts, then chunks, then those with none

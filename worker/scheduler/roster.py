@@ -4,6 +4,7 @@ from bisect import insort
 from operator import attrgetter
 
 from kvmesh.worker.cache.blocks import BlockCache
+from kvmesh.worker.scheduler.adapters import AdapterSlots
 from kvmesh.worker.scheduler.pausing import Pausing
 from kvmesh.worker.scheduler.sequence import BatchSeq
 
@@ -11,7 +12,10 @@ _by_turn = attrgetter("turn")
 
 
 class Roster:
-    def __init__(self, cache: BlockCache, rows: int, pausing: Pausing) -> None:
+    def __init__(
+        self, cache: BlockCache, rows: int, pausing: Pausing, adapters: AdapterSlots
+    ) -> None:
+        self.adapters = adapters
         self.running: list[BatchSeq] = []  # both in the order of their turns
         self.waiting: list[BatchSeq] = []
         self.rows = list(reversed(range(rows)))  # those that are free
@@ -34,6 +38,7 @@ class Roster:
         """Returns its row."""
         self.leave(seq, self.waiting)
         insort(self.running, seq, key=_by_turn)
+        self.adapters.hold(seq)
         return self.rows.pop()
 
     def leave(self, seq: BatchSeq, place: list[BatchSeq]) -> None:
@@ -66,4 +71,5 @@ class Roster:
         seq.hash_output()
         seq.table.close(seq.pos, written)
         self.rows.append(seq.table.row)
+        self.adapters.release(seq)
         seq.table, seq.prefilling = None, False

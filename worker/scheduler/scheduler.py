@@ -10,16 +10,17 @@ from collections.abc import Callable, Iterator, Sequence
 from copy import copy
 from itertools import count
 
-from kvmesh.cluster.cache.hashing import PrefixHashes, root_hash
-from kvmesh.cluster.cache.key import CacheKey
+from kvmesh.cluster.cache.hashing import PrefixHashes, root_hash, root_prefix
+from kvmesh.cluster.cache.key import CacheScope
 from kvmesh.cluster.protocol.messages import GroupState, Load
 from kvmesh.cluster.protocol.request import Deadline, Delta, Finish, GenerateRequest, Task
 from kvmesh.worker.cache.blocks import BlockCache
 from kvmesh.worker.cache.fetch import Fetcher
 from kvmesh.worker.cache.meter import Meter
-from kvmesh.worker.cache.work import milestone
+from kvmesh.worker.cache.work import Report, milestone
 from kvmesh.worker.sampling.interface import Sampled, Sampler
 from kvmesh.worker.scheduler import deadlines
+from kvmesh.worker.scheduler.adapters import AdapterSlots
 from kvmesh.worker.scheduler.admission import Admission
 from kvmesh.worker.scheduler.backlog import backlog_of
 from kvmesh.worker.scheduler.drafting import Drafting
@@ -56,7 +57,8 @@ class Scheduler:
         self._new_samplers = new_samplers
         self._drafting = drafting or Drafting()
         self._pausing = pausing = Pausing(cache, self.meter)
-        self._roster = roster = Roster(cache, limits.max_seqs, pausing)
+        self.adapters = AdapterSlots(limits.adapter_slots, cache.layout.ranks, cache.clock)
+        self._roster = roster = Roster(cache, limits.max_seqs, pausing, self.adapters)
         self.running, self.waiting = roster.running, roster.waiting
         self._filling = Filling(
             cache, limits, self.meter, roster, self.admission, pausing, self._drafting
@@ -99,7 +101,7 @@ class Scheduler:
                 each.seq_id, request, each.choice, sampler, hashes, max_tokens, now, [*each.output]
             )
             seq.stop_tokens = stop_tokens
-            seq.cleared = any(cleared in (None, root) for cleared in cache.clearing)
+            seq.cleared = root.startswith(cache.clearing)
             if sampling.prompt_logprobs is not None and each.choice == 0 and not each.output:
                 seq.prompt_scores = []
             seq.expected = len(prompt) if seqs else cache.match(hashes, seq.reuse_limit).matched_len
@@ -123,16 +125,26 @@ class Scheduler:
         else:
             self._remove(seq)
 
-    def clear(self, key: CacheKey | None) -> Iterator[int]:
+    def hear(self, report: Report) -> None:
+        """A rank's news of its background work."""
+        self.fetcher.hear(report)
+        if report.adapter and (failure := self.adapters.hear(report.adapter)):
+            digest, error = failure[0], f"the adapter cannot be loaded: {failure[1]}"
+            for seq in [seq for seq in self.waiting if seq.request.cache_key.adapter == digest]:
+                delta = Delta(seq.request.request_id, seq.choice, [], Finish.ERROR, error=error)
+                self._deltas.append((seq, delta))
+                self.end(seq, Finish.ERROR)
+
+    def clear(self, key: CacheScope) -> Iterator[int]:
         """As `BlockCache.clear`. The sequences concerned go on, and leave no blocks."""
-        root = root_hash(self.cache.layout.format.fingerprint, key) if key else None
+        prefix = root_prefix(self.cache.layout.format.fingerprint, key)
         for seq in (*self._holders(), *self.waiting):
-            if root in (None, seq.hashes.root):
+            if seq.hashes.root.startswith(prefix):
                 seq.cleared = True
                 if seq.table is not None:
                     seq.table.private = True
-        self._drafting.clear(root)
-        return self.cache.clear(root)
+        self._drafting.clear(prefix)
+        return self.cache.clear(prefix)
 
     def schedule(self) -> StepPlan | None:
         """The next step. None if enough are in flight, or the ranks have nothing more to do yet."""
@@ -141,7 +153,8 @@ class Scheduler:
         step = Step(plan := self._next, *share_of(self.limits, self.running, self.waiting))
         self._filling.fill(step, self._in_flight)
         plan.work, plan.decodes = self.cache.take_work(), len(step.decodes)
-        if not (step.inputs or plan.work or plan.added or plan.removed):
+        plan.loads = self.adapters.take_loads()
+        if not (step.inputs or plan.work or plan.added or plan.removed or plan.loads):
             return None
         if plan.decodes < len(step.inputs):
             step.inputs.sort(key=lambda entry: _sure_tokens(entry[1]) or math.inf)
@@ -184,7 +197,8 @@ class Scheduler:
 
     def load(self, state: GroupState) -> Load:
         cache, prefilling = self.cache, [seq for seq in self.running if seq.prefilling]
-        rows_free = bool(self._roster.rows)
+        adapters = self.adapters.load()
+        free = bool(self._roster.rows), bool(adapters and adapters.idle_slots)
         return Load(
             state=state,
             running=len(self.running),
@@ -201,7 +215,8 @@ class Scheduler:
                 seq.known - seq.expected * bool(seq.pinned or seq.choice) for seq in self.waiting
             ),
             pause_tokens=self._pausing.room(),
-            backlog=backlog_of(prefilling, self.waiting, cache, self.meter, rows_free),
+            backlog=backlog_of(prefilling, self.waiting, cache, self.meter, *free),
+            adapters=adapters,
         )
 
     def _holders(self) -> list[BatchSeq]:

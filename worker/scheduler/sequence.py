@@ -62,6 +62,7 @@ class BatchSeq:
     finish: Finish | None = None
     stop_tokens: frozenset[int] = frozenset()
     due: Due | None = None
+    slot: int | None = None  # of its adapter, once it may start with that
 
     table: BlockTable | None = None  # from its start until its last step has been collected
     in_flight: int = 0  # its steps that are not committed yet
@@ -100,6 +101,10 @@ class BatchSeq:
     def active(self) -> bool:
         """Whether it is in the running batch."""
         return self.table is not None and self.finish is None
+
+    @property
+    def lacks_adapter(self) -> bool:
+        return self.slot is None and self.request.adapter is not None
 
     @property
     def known(self) -> int:

@@ -14,7 +14,7 @@ from typing import TYPE_CHECKING
 
 import ray
 
-from kvmesh.cluster.config.serve import GroupSettings
+from kvmesh.cluster.config.group import GroupSettings
 from kvmesh.cluster.logs import configure_logging
 from kvmesh.cluster.protocol.messages import GroupInfo, Load
 from kvmesh.cluster.state.app_state import AppState, scratch_folder
@@ -72,7 +72,7 @@ class RankActor:
         from kvmesh.cluster.model_files.draft_files import pinned_draft
 
         configure_logging(config)
-        agree = partial(self._app_state.agree, deployment)
+        self._agree = agree = partial(self._app_state.agree, deployment)
         config = pinned_draft(pinned(config, agree), agree)
         # Ray has set this to the reserved cores, and torch reads it once, on import.
         os.environ["OMP_NUM_THREADS"] = str(placement.threads)
@@ -113,9 +113,10 @@ class RankActor:
         self._rank.stop()
 
     def _new_rank(self, config: GroupSettings, placement: RankPlacement) -> "Rank":
+        from kvmesh.cluster.state.adapter_copies import find_copy
         from kvmesh.worker.rank.process import Rank
 
-        return Rank(config, placement, self._find_group, self._note)
+        return Rank(config, placement, self._find_group, self._note, None, self._agree, find_copy)
 
     def _find_group(self, group: str) -> GroupAddress:
         record = self._app_state.group(group)

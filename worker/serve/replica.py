@@ -19,13 +19,13 @@ from ray import serve
 from ray.exceptions import ActorDiedError, RayActorError, RayError, RayTaskError
 from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 
+from kvmesh.cluster.config.group import GroupSettings
 from kvmesh.cluster.config.roles import Role
-from kvmesh.cluster.config.serve import GroupSettings
 from kvmesh.cluster.errors import StartupError
 from kvmesh.cluster.logs import configure_logging
 from kvmesh.cluster.protocol.messages import Counters, GroupInfo, GroupState, Load
 from kvmesh.cluster.state import rollout
-from kvmesh.cluster.state.app_state import NAMESPACE, AppState, GroupRecord
+from kvmesh.cluster.state.app_state import NAMESPACE, AppState, GroupRecord, occupied_nodes
 from kvmesh.cluster.state.directory import GroupListing
 from kvmesh.cluster.state.scaling import Pressure
 from kvmesh.worker.distributed.placement import RankPlacement
@@ -65,6 +65,7 @@ class GroupSpec:
     # Raises `StartupError` if gateways could not use a group's tokenizer and template.
     check_text: Callable[[GroupSettings, GroupInfo], None]
     role: Role
+    part: str = ""  # names its model among the application's several
 
 
 class GroupReplica:
@@ -74,7 +75,7 @@ class GroupReplica:
         context = serve.get_replica_context()
         self._spec = spec
         self._id = context.replica_id.unique_id
-        self._app_state = AppState(context.app_name)
+        self._app_state = AppState(context.app_name, spec.part)
         self._state = GroupState.STARTING
         self._info: GroupInfo | None = None
         self._nodes: tuple[str, ...] = ()
@@ -96,7 +97,8 @@ class GroupReplica:
                 cause = StartupError(f"for the prefill groups, {cause}")
             # A rank that was killed says nothing of the configuration: Serve just tries again.
             if self._ended is None and not isinstance(cause, RayActorError):
-                await asyncio.to_thread(self._app_state.report_start_failure, "a group", cause)
+                report, vital = self._app_state.report_start_failure, spec.role is Role.BOTH
+                await asyncio.to_thread(report, "a group", cause, spec.deployment * vital)
             self._end("it could not start")
             if isinstance(cause, StartupError):
                 raise StartupError(str(cause)) from None
@@ -152,6 +154,8 @@ class GroupReplica:
         self._serves_from = rollout.takeover_time(self._listing, others, time.time())
         self._state = GroupState.READY
         await self._announce()
+        if self._spec.role is Role.BOTH:
+            await asyncio.to_thread(self._app_state.report_start, self._spec.deployment)
         log.debug("group %s is ready, with %d tokens from its peers", self._id, tokens)
         # Serve retires an old group as soon as this returns, and it is needed until then.
         notice = (self._serves_from or 0.0) - time.time()
@@ -217,12 +221,7 @@ class GroupReplica:
         nodes = {node["NodeID"]: node["Resources"] for node in ray.nodes() if node["Alive"]}
         hosts = sum(resources.get(kind, 0) >= each for resources in nodes.values())
         groups_per_node = math.ceil(spec.most_groups / max(hosts, 1))
-        placed = [
-            node
-            for record in self._app_state.groups()
-            if record.listing.state is not GroupState.DRAINING
-            for node in record.nodes
-        ]
+        placed = occupied_nodes()
         placements, secret = [], secrets.token_hex()
         for rank, site in enumerate(sites):
             resources = nodes[site.node]

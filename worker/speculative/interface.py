@@ -29,5 +29,5 @@ class Proposer(ABC):
     def ended(self, seq: BatchSeq) -> None:  # noqa: B027 (most remember nothing)
         """A sequence has all its tokens."""
 
-    def clear(self, root: bytes | None) -> None:  # noqa: B027
-        """Forget the text under one cache key's root, or all."""
+    def clear(self, prefix: bytes) -> None:  # noqa: B027
+        """Forget the text whose roots begin so."""

@@ -90,9 +90,9 @@ class Speculator(Drafting):
         for proposer in self._proposers:
             proposer.ended(seq)
 
-    def clear(self, root: bytes | None) -> None:
+    def clear(self, prefix: bytes) -> None:
         for proposer in self._proposers:
-            proposer.clear(root)
+            proposer.clear(prefix)
 
     def _expected_gain(self, seq: BatchSeq, batch: int) -> float:
         """By its committed tokens. What its grammar forces cannot be known before it has waited."""

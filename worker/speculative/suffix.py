@@ -64,9 +64,9 @@ class Suffix(Proposer):
             old.tokens.clear()
         del self._texts[:gone]
 
-    def clear(self, root: bytes | None) -> None:
+    def clear(self, prefix: bytes) -> None:
         for kept in self._texts:
-            if root in (None, kept.root):
+            if kept.root.startswith(prefix):
                 kept.tokens.clear()
         self._texts = [kept for kept in self._texts if kept.tokens]
 
@@ -87,7 +87,7 @@ class Suffix(Proposer):
         return None
 
     def _slots(self, root: bytes, sums: NDArray[np.uint64]) -> NDArray[np.uint64]:
-        return (sums + np.uint64(int.from_bytes(root[:8]))) >> self._shift
+        return (sums + np.uint64(int.from_bytes(root[-8:]))) >> self._shift
 
 
 _start = attrgetter("start")

@@ -2,7 +2,8 @@
 
 from ray import cloudpickle
 
-from kvmesh.cluster.config.serve import GroupSettings, ServeConfig
+from kvmesh.cluster.config.group import GroupSettings
+from kvmesh.cluster.config.serve import ServeConfig
 from kvmesh.serve.app import bind
 from kvmesh.serve.resources import Capacity, Resources
 

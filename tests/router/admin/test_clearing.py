@@ -6,7 +6,7 @@ import json
 import httpx
 
 from kvmesh.cluster.protocol.messages import Submit
-from kvmesh.router.admin import gateway_clears
+from kvmesh.router.admin import notices
 from kvmesh.router.text.encoder import ChatEncoder
 from tests.support.checkpoints import tiny_checkpoint
 from tests.support.engine import tiny_config
@@ -88,7 +88,7 @@ async def test_a_request_that_waited_or_moves_after_its_tenants_clear_is_to_leav
 
 
 async def test_a_gateway_that_has_died_only_delays_a_clear(monkeypatch, caplog):
-    monkeypatch.setattr(gateway_clears, "_ANSWER_SECONDS", 0.3)
+    monkeypatch.setattr(notices, "_ANSWER_SECONDS", 0.3)
     async with HttpStage(gateways=2) as stage:
         await until(lambda: stage.directory.reports)
         stage.directory.reports["dead"] = stage.directory.reports[stage.fleet.gateway_id]

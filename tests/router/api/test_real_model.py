@@ -6,7 +6,7 @@ from typing import Literal
 import pytest
 from pydantic import BaseModel
 
-from kvmesh.cluster.config.serve import DEFAULT_MODEL as MODEL
+from kvmesh.cluster.config.model import DEFAULT_MODEL as MODEL
 from kvmesh.cluster.config.serve import ServeConfig
 from tests.support.gateway import running_gateway
 from tests.support.groups import running_group

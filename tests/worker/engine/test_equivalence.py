@@ -3,7 +3,7 @@
 import pytest
 from tokenizers import Tokenizer
 
-from kvmesh.cluster.config.serve import DEFAULT_MODEL
+from kvmesh.cluster.config.model import DEFAULT_MODEL
 from tests.support.checkpoints import reference_logprobs
 from tests.support.engine import B, assert_like_transformers, tiny_config, tokens
 from tests.support.groups import request, running_group

@@ -106,7 +106,7 @@ def test_a_clear_takes_a_keys_texts_even_from_a_sequence_that_is_copying_them():
     suffix.ended(copying)
     assert next_after(suffix, [110, 111]) is None
     assert next_after(suffix, [110, 111], THEIRS) == [112, 113, 114]
-    suffix.clear(None)
+    suffix.clear(b"")
     assert next_after(suffix, [110, 111], THEIRS) is None
 
 

@@ -1,5 +1,6 @@
 """The kernel interface on the extension. Each method checks shapes and makes one call into C++."""
 
+from collections.abc import Sequence
 from typing import Literal
 
 import torch
@@ -9,7 +10,8 @@ from kvmesh.worker.distributed.collectives import Collectives
 from kvmesh.worker.kernels.cpu import _native, shared_memory
 from kvmesh.worker.kernels.cpu.addresses import NO_ROWS, Rows, address_of, native_batch, rows_of
 from kvmesh.worker.kernels.cpu.coding import native_dtype
-from kvmesh.worker.kernels.cpu.pages import map_bytes
+from kvmesh.worker.kernels.cpu.low_rank import PanelLowRank
+from kvmesh.worker.kernels.cpu.pages import Slabs, map_bytes
 from kvmesh.worker.kernels.cpu.replay import Replayer
 from kvmesh.worker.kernels.cpu.stores import Blocks
 from kvmesh.worker.kernels.cpu.weights import Matrices, PackedExperts, Packer
@@ -29,6 +31,7 @@ from kvmesh.worker.kernels.interface import (
     Storage,
     Temperature,
 )
+from kvmesh.worker.kernels.low_rank import LowRankStore, Part, Selection
 from kvmesh.worker.kernels.quantized import Matrix
 from kvmesh.worker.kernels.reference import TorchKernels
 
@@ -44,6 +47,7 @@ class CpuKernels(TorchKernels):
         self.description = f"C++ kernels, {isa.upper()}, {threads} thread{'s' * (threads != 1)}"
         self._runner = _native.Runner(isa, native_dtype(dtype), threads)
         self._packer = Packer(self._runner, dtype)
+        self._adapter_slabs = Slabs()
         self._replayable = True
 
     def _result(self, rows: int, cols: int) -> tuple[Tensor, Rows]:
@@ -81,6 +85,28 @@ class CpuKernels(TorchKernels):
 
     def gated_linear(self, x: Tensor, weight: Matrices, activation: Activation) -> Tensor:
         return self._product(x, weight, _native.Activation[activation])
+
+    def gated(self, both: Tensor, activation: Activation) -> Tensor:
+        inner = both.shape[1] // 2
+        return self.gate(both[:, inner:], both[:, :inner], activation)
+
+    def low_rank_store(
+        self, slots: int, rank: int, inputs: int, parts: Sequence[Part]
+    ) -> LowRankStore:
+        return PanelLowRank(slots, rank, inputs, parts, self.dtype, self._adapter_slabs)
+
+    def add_low_rank(
+        self, out: Tensor, x: Tensor, store: LowRankStore, selection: Selection
+    ) -> None:
+        assert isinstance(store, PanelLowRank)
+        rows, row_slots = selection
+        self._runner.add_low_rank(
+            rows_of(out, len(x), store.outputs),
+            rows_of(x, cols=store.inputs),
+            store.native,
+            address_of(rows, len(x), torch.int32),
+            address_of(row_slots, len(row_slots), torch.int32),
+        )
 
     def rms_norm(
         self, x: Tensor, weight: Tensor, eps: float, residual: Tensor | None = None

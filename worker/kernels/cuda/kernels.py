@@ -15,6 +15,7 @@ from kvmesh.worker.kernels.cuda import (
     delta,
     experts,
     lookup,
+    low_rank,
     products,
     router,
     rowwise,
@@ -39,6 +40,7 @@ from kvmesh.worker.kernels.interface import (
     SlotStore,
     SplitNormOp,
 )
+from kvmesh.worker.kernels.low_rank import DenseLowRank, LowRankStore, Selection
 from kvmesh.worker.kernels.quantized import Matrix, Quantized
 from kvmesh.worker.kernels.reference import TorchKernels
 from kvmesh.worker.kernels.reference.attention import PagedStore
@@ -75,6 +77,15 @@ class CudaKernels(TorchKernels):
         if isinstance(weight, Coded):
             return products.linear(x, weight, self.card, activation)
         return rowwise.gate(self.linear(x, weight), activation)
+
+    def gated(self, both: Tensor, activation: Activation) -> Tensor:
+        return rowwise.gate(both, activation)
+
+    def add_low_rank(
+        self, out: Tensor, x: Tensor, store: LowRankStore, selection: Selection
+    ) -> None:
+        assert isinstance(store, DenseLowRank)
+        low_rank.add_low_rank(out, x, store, selection)
 
     def rms_norm(
         self, x: Tensor, weight: Tensor, eps: float, residual: Tensor | None = None

@@ -1,5 +1,6 @@
 """The kernel interface in plain torch. A tuned back end overrides what it tunes."""
 
+from collections.abc import Sequence
 from typing import Literal
 
 import torch
@@ -24,8 +25,9 @@ from kvmesh.worker.kernels.interface import (
     SplitNormOp,
     Storage,
 )
+from kvmesh.worker.kernels.low_rank import DenseLowRank, LowRankStore, Part, Selection
 from kvmesh.worker.kernels.quantized import Matrix, joined
-from kvmesh.worker.kernels.reference import attention, delta, experts, pointwise, products
+from kvmesh.worker.kernels.reference import attention, delta, experts, low_rank, pointwise, products
 from kvmesh.worker.kernels.reference.pointwise import gated, normalize
 
 
@@ -67,6 +69,20 @@ class TorchKernels:
 
     def gated_linear(self, x: Tensor, weight: Packed, activation: Activation) -> Tensor:
         return gated(self.linear(x, weight), activation)
+
+    def gated(self, both: Tensor, activation: Activation) -> Tensor:
+        return gated(both, activation)
+
+    def low_rank_store(
+        self, slots: int, rank: int, inputs: int, parts: Sequence[Part]
+    ) -> LowRankStore:
+        return DenseLowRank(slots, rank, inputs, parts, self.dtype, self.device)
+
+    def add_low_rank(
+        self, out: Tensor, x: Tensor, store: LowRankStore, selection: Selection
+    ) -> None:
+        assert isinstance(store, DenseLowRank)
+        low_rank.add_low_rank(out, x, store, selection)
 
     def rms_norm(
         self, x: Tensor, weight: Tensor, eps: float, residual: Tensor | None = None

@@ -5,7 +5,7 @@ instead, and the value expansion to the result.
 """
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor
@@ -20,9 +20,10 @@ from kvmesh.worker.kernels.interface import (
     Storage,
     Temperature,
 )
+from kvmesh.worker.models.adapter_bank import Origin
 from kvmesh.worker.models.layers.block import Run
 from kvmesh.worker.models.rope import Rope, in_halves
-from kvmesh.worker.models.weight import Weight
+from kvmesh.worker.models.weight import Linear, Weight, adapted
 from kvmesh.worker.models.weight_slicer import WeightSlicer, span
 
 _EPS = 1e-6  # of both inner norms, whatever the config's rms_norm_eps
@@ -82,8 +83,9 @@ class LatentAttention:
         expansion = shard.rows("kv_b_proj", self.heads * width, span(own, width), inputs=latent_dim)
         # Half of it is multiplied transposed, which no layout's groups of inputs would survive.
         by_head = expansion.widened().view(heads, width, latent_dim)
-        to_latent = kernels.pack_heads(by_head[:, : self.plain_dim].mT.contiguous())
-        to_values = kernels.pack_heads(by_head[:, self.plain_dim :].contiguous())
+        keys, values = slice(self.plain_dim), slice(self.plain_dim, None)
+        to_latent = _by_head(kernels, by_head, expansion.origin, keys, transposed=True)
+        to_values = _by_head(kernels, by_head, expansion.origin, values, transposed=False)
         outward = shard.output(
             "o_proj", self.heads * self.value_dim, span(own, self.value_dim), self.bias
         )
@@ -100,9 +102,9 @@ class LatentAttention:
             q = x[:, row:]
             if rank:
                 q = query_up(kernels.rms_norm(q, query_norm, _EPS))
-            q = kernels.concat(kernels.head_linear(q[:, :plain], to_latent), q[:, plain:], heads)
+            q = kernels.concat(to_latent(q[:, :plain]), q[:, plain:], heads)
             attended = kernels.latent_attention(q, stored, op, stores[op.lane], batch)
-            return outward(kernels.head_linear(attended, to_values))
+            return outward(to_values(attended))
 
         return run
 
@@ -116,3 +118,17 @@ class LatentAttention:
     def _in_halves(self, rows: Tensor) -> Tensor:
         """Rotary dimensions in the kernels' order. Scores stay, as queries and keys move alike."""
         return in_halves(rows) if self.interleaved else rows
+
+
+def _by_head(
+    kernels: Kernels, stack: Tensor, origin: Origin | None, rows: slice, transposed: bool
+) -> Linear:
+    """The products with those rows of each head's matrix, of a [heads, width, latent] stack."""
+    packed = kernels.pack_heads((stack[:, rows].mT if transposed else stack[:, rows]).contiguous())
+    heads, width, _ = stack.shape
+    origins = [
+        origin
+        and replace(origin.pick(span(range(n, n + 1), width)).pick(rows), transposed=transposed)
+        for n in range(heads)
+    ]
+    return adapted(lambda x: kernels.head_linear(x, packed), origins, by_head=True)

@@ -11,8 +11,8 @@ from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 
-from kvmesh.cluster.cache.hashing import PrefixHashes, root_hash
-from kvmesh.cluster.cache.key import CacheKey
+from kvmesh.cluster.cache.hashing import PrefixHashes, root_hash, root_prefix
+from kvmesh.cluster.cache.key import CacheScope
 from kvmesh.cluster.cache.layout import LaneKind
 from kvmesh.cluster.protocol.messages import Expect
 from kvmesh.worker.cache.blocks import Block
@@ -67,7 +67,7 @@ class Intakes:
         layout = self._cache.layout
         root = root_hash(layout.format.fingerprint, expect.cache_key)
         prompt = PrefixHashes(root, expect.prompt, layout.block_size)
-        cleared = any(each in (None, root) for each in self._cache.clearing)
+        cleared = root.startswith(self._cache.clearing)
         intake = Intake(expect.source, prompt, expect.choices, 0, cleared, expect.migrating)
         self._intakes.append(intake)
         self._lease(intake)
@@ -97,10 +97,10 @@ class Intakes:
         self._stop_waiting(intake)
         self._release(intake)
 
-    def clear(self, key: CacheKey | None) -> None:
-        root = root_hash(self._cache.layout.format.fingerprint, key) if key else None
+    def clear(self, key: CacheScope) -> None:
+        prefix = root_prefix(self._cache.layout.format.fingerprint, key)
         for intake in self._intakes:
-            if root in (None, intake.prompt.root):
+            if intake.prompt.root.startswith(prefix):
                 intake.cleared = True
                 self._stop_waiting(intake)
                 self._release(intake)

@@ -4,7 +4,8 @@ import pytest
 import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
-from kvmesh.cluster.config.serve import DEFAULT_MODEL, ServeConfig
+from kvmesh.cluster.config.model import DEFAULT_MODEL
+from kvmesh.cluster.config.serve import ServeConfig
 from kvmesh.cluster.model_files.checkpoint import fetch_metadata, fetch_weights
 from kvmesh.worker.distributed.collectives import SingleRank
 from tests.support.checkpoints import FAMILIES, reference_logprobs, tiny_checkpoint

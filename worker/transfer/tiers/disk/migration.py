@@ -14,7 +14,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from kvmesh.cluster.cache.hashing import root_hash
-from kvmesh.cluster.cache.key import CacheKey
+from kvmesh.cluster.cache.key import CacheScope, WholeTenant
 from kvmesh.worker.transfer.tiers.disk import names
 from kvmesh.worker.transfer.tiers.disk.database import Database
 from kvmesh.worker.transfer.tiers.disk.header import (
@@ -116,8 +116,10 @@ class Migration:
                     os.replace(move.source, target)
 
 
-def old_files_of(root: Path, key: CacheKey | None) -> list[Path]:
+def old_files_of(root: Path, key: CacheScope) -> list[Path]:
     """For a clear. With a key's files go those that do not say whose they are, as it may be its."""
+    if isinstance(key, WholeTenant):  # this format had none
+        return []
     chosen = [path for path in _all_paths(root) if path.name.startswith(_PARTIAL)]
     owned: set[str] = set()  # the cache key's roots and spans
     for file in _old_files(root):

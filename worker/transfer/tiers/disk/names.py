@@ -9,8 +9,8 @@ from collections.abc import Iterator
 from hashlib import sha256
 from pathlib import Path
 
-from kvmesh.cluster.cache.hashing import root_of_digest
-from kvmesh.cluster.cache.key import CacheKey
+from kvmesh.cluster.cache.hashing import prefix_of_digest
+from kvmesh.cluster.cache.key import CacheScope
 
 DRAWERS = [f"{number:02x}" for number in range(256)]
 
@@ -26,8 +26,8 @@ def block_size_of(shelf: str) -> int:
     return int(shelf.rpartition("-")[2])
 
 
-def root_on(shelf: str, key: CacheKey) -> bytes:
-    return root_of_digest(bytes.fromhex(shelf.partition("-")[0]), key)
+def prefix_on(shelf: str, scope: CacheScope) -> bytes:
+    return prefix_of_digest(bytes.fromhex(shelf.partition("-")[0]), scope)
 
 
 def file_name(root: bytes, identifier: str) -> str:
@@ -56,7 +56,7 @@ def shelves(folder: Path) -> list[str]:
 
 
 def files(shelf: Path, drawer: str, root: bytes = b"") -> Iterator[str]:
-    """Those of a drawer that are named as ours, of one root or of all."""
+    """Those of a drawer that are named as ours, and whose roots begin with `root`."""
     prefix = root.hex()
     names = (f"{drawer}/{name}" for name in listing(shelf / drawer) if name.startswith(prefix))
     return filter(_FILE.fullmatch, names)

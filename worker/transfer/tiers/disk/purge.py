@@ -9,7 +9,7 @@ from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from pathlib import Path
 
-from kvmesh.cluster.cache.key import CacheKey
+from kvmesh.cluster.cache.key import CacheScope
 from kvmesh.worker.transfer.tiers.disk import names, rows
 from kvmesh.worker.transfer.tiers.disk.database import Database, IndexDamaged
 from kvmesh.worker.transfer.tiers.disk.ledger import changing
@@ -19,7 +19,7 @@ _FILES_A_TURN = 32
 _PAUSE_SECONDS = 0.002  # for lookups to get the lock
 
 
-def purge(root: Path, key: CacheKey | None) -> None:
+def purge(root: Path, key: CacheScope) -> None:
     """With None, everyone's. Deletes all that it can, and then raises if any may be left."""
     database = Database(root / "v2")
     # Format 1 first, so that a file which is migrated meanwhile is met in one place or the other.
@@ -37,14 +37,14 @@ def purge(root: Path, key: CacheKey | None) -> None:
         raise failures[0]
 
 
-def purge_idle(path: str, key: CacheKey | None) -> None:
+def purge_idle(path: str, key: CacheScope) -> None:
     """The same on a node where no group runs, and where none may ever have."""
     purge(Path(path).expanduser(), key)
 
 
-def _files_of(folder: Path, key: CacheKey | None) -> Iterator[Path]:
+def _files_of(folder: Path, key: CacheScope) -> Iterator[Path]:
     for shelf in names.shelves(folder):
-        root = b"" if key is None else names.root_on(shelf, key)
+        root = names.prefix_on(shelf, key)
         for drawer in names.listing(folder / shelf):
             yield from (folder / shelf / file for file in names.files(folder / shelf, drawer, root))
 
@@ -59,10 +59,10 @@ def _unlink(paths: Iterable[Path]) -> list[OSError]:
     return failures
 
 
-def _forget(database: Database, key: CacheKey) -> None:
-    query = "SELECT name FROM files WHERE shelf = ?1 AND name > ?2 AND name < ?2 || '.'"
+def _forget(database: Database, key: CacheScope) -> None:
+    query = "SELECT name FROM files WHERE shelf = ?1 AND name > ?2 AND name < ?2 || 'g'"
     for shelf in names.shelves(database.folder):
-        root = names.root_on(shelf, key).hex()
+        root = names.prefix_on(shelf, key).hex()
         with database.reading() as index:
             number = rows.shelf_id(index, shelf)
             drawers = (index.execute(query, (number, f"{each}/{root}")) for each in names.DRAWERS)

@@ -12,7 +12,7 @@ from itertools import chain
 import torch
 from torch import Tensor
 
-from kvmesh.cluster.cache.key import CacheKey
+from kvmesh.cluster.cache.key import CacheScope
 from kvmesh.cluster.cache.layout import LaneKind
 from kvmesh.worker.cache.work import BlockRef, Report, SpanInfo
 from kvmesh.worker.transfer.tiers.disk import header, names, piece, rows
@@ -83,7 +83,7 @@ class DiskTier:
             self._report(Report(lost=[keys[row] for row in failed]))
         return failed
 
-    def purge(self, key: CacheKey | None) -> None:
+    def purge(self, key: CacheScope) -> None:
         """Delete a cache key's blocks, or all, also of other models. Raises if any may be left."""
         purge(self._folder.root, key)
 

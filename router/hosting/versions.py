@@ -1,4 +1,4 @@
-"""Keeps a gateway's tokenizer, template and model name those of the groups that it sends to."""
+"""Keeps a gateway's tokenizer, template, names and adapters those of the groups it sends to."""
 
 import asyncio
 import logging
@@ -10,7 +10,7 @@ from cachetools import TTLCache
 
 from kvmesh.cluster.config.serve import ServeConfig
 from kvmesh.cluster.errors import RequestError, StartupError
-from kvmesh.cluster.model_files.model_text import GIVEN_DEFAULTS, ModelText, TextHashes
+from kvmesh.cluster.model_files.model_text import GIVEN_DEFAULTS, ModelText
 from kvmesh.cluster.protocol.messages import (
     PROTOCOL_VERSION,
     GroupInfo,
@@ -83,15 +83,24 @@ class Versions:
     """Holds the service that new requests are planned with, and replaces it when the groups do."""
 
     def __init__(
-        self, fleet: Fleet, loader: ServiceLoader, text: ModelText, deployment: str, scratch: Path
+        self,
+        fleet: Fleet,
+        loader: ServiceLoader,
+        text: ModelText,
+        deployment: str,
+        scratch: Path,
+        own: bool = True,
     ) -> None:
-        """Blocks while it loads `text`, which serves until a group says otherwise."""
+        """Blocks while it loads `text`, which serves until a group says otherwise.
+
+        It is not its deployment's `own` if it came from a group of the one before.
+        """
         self._loader = loader
         self._fleet = fleet
         self._deployment = deployment
         self._scratch = scratch
         self._text, self._config = text, fleet.config
-        self._hashes: TextHashes = text.hashes()
+        self._own = {text.hashes(): text} if own else {}
         self._release: _Release | None = None
         # By version: why its text cannot be loaded. That may pass, as a full disk does.
         self._unusable: TTLCache[str, str] = TTLCache(64, _RETRY_SECONDS, fleet.clock.monotonic)
@@ -141,10 +150,13 @@ class Versions:
         release, info = _Release.of(member), member.info
         text, config, own = self._text, self._fleet.config, release.deployment == self._deployment
         try:
-            if info.model.text and not (own and info.model.text == self._hashes):
+            if own and info.model.text in self._own:
+                text = self._own[info.model.text]
+            elif info.model.text:
                 text = await asyncio.to_thread(fetch_text, info)
                 config = config if own else text.applied_to(config)
-            same = (text.files, config) == (self._text.files, self._config)
+            before = self._text.files, self._text.adapters, self._config
+            same = (text.files, text.adapters, config) == before
             if same and self.backend.version in (None, release.version):
                 self.backend.version = release.version
             else:
@@ -162,11 +174,10 @@ class Versions:
             self._fleet.journal.note(EventKind.REFUSED, news)
         else:
             self._release, self._text, self._config = release, text, config
-            self._hashes = info.model.text or self._hashes
 
     def _load(self, text: ModelText, backend: Backend, config: ServeConfig) -> Service:
         folder = text.unpack(self._scratch)
-        return self._loader.load(folder, backend, reading_from(folder, config))
+        return self._loader.load(folder, backend, reading_from(folder, config), text.adapters)
 
 
 def reading_from(folder: Path, config: ServeConfig) -> ServeConfig:

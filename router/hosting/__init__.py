@@ -1,0 +1,1 @@
+"""The models behind one gateway: each with its fleet, its version and its adapters."""
