@@ -183,6 +183,7 @@ class AdapterLoad(Struct, frozen=True, gc=False):
 
     resident: tuple[str, ...] = ()  # the digests of those that are loaded, or being loaded
     idle_slots: int = 0  # that could take another at once
+    empty_slots: int = 0  # of those, the ones that would displace none
     load_seconds: float = 0.0  # 0 means not measured yet
     loads: int = 0  # this and the next: since the group started
     failures: int = 0

@@ -9,6 +9,10 @@ from operator import attrgetter
 from kvmesh.cluster.cache.layout import CacheLayout
 from kvmesh.cluster.protocol.messages import AdapterLoad, Load, Queued
 from kvmesh.router.routing.decision import Decision
+from kvmesh.router.routing.speeds import Speeds
+
+_UNMEASURED_LOAD_STEPS = 5
+_DISPLACING = 3.0  # loads that one counts as if it displaces an adapter, which may be wanted again
 
 
 @dataclass(slots=True, eq=False)
@@ -72,15 +76,17 @@ class GroupLoad:
             return matched_len
         return size * bisect_left(blocks, True, first, key=lambda block: block not in promised)
 
-    def has_adapter(self, digest: str) -> bool:
-        """In a slot, or about to be, for a request that this gateway has sent."""
-        resident = self.load.adapters.resident if self.load.adapters else ()
-        return digest in resident or self._awaited_adapters[digest] > 0
-
-    def idle_slots(self) -> int:
-        """Less those that the requests in flight will take."""
+    def adapter_wait(self, digest: str, speeds: Speeds) -> float:
+        """The seconds until an adapter is in a slot. This gateway's requests in flight count."""
         slots = self.load.adapters or AdapterLoad()
-        return slots.idle_slots - len(self._awaited_adapters.keys() - set(slots.resident))
+        if digest in slots.resident or digest in self._awaited_adapters:
+            return 0.0
+        coming = len(self._awaited_adapters.keys() - set(slots.resident))
+        loading = slots.load_seconds or _UNMEASURED_LOAD_STEPS * speeds.step_seconds
+        if slots.empty_slots > coming:
+            return loading
+        ending = speeds.reply_tokens / 2 * speeds.step_seconds
+        return _DISPLACING * loading + (0.0 if slots.idle_slots > coming else ending)
 
     def sharers(self, blocks: list[bytes], matched_len: int) -> int:
         """How many of this gateway's requests here have at least half of that prefix."""

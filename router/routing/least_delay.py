@@ -28,7 +28,7 @@ _MISS_WEIGHT = 4.0  # of a second past a deadline
 _MEMORY_WEIGHT = 4.0
 # A pull makes a second copy, in the place of another prefix. All who use it share that cost.
 _COPY_WEIGHT = 6.0
-_ADAPTER_WEIGHT = 2.0  # of a load, which also takes the slot of another adapter
+_ADAPTER_WEIGHT = 2.0  # of a wait for a load, whose work also slows the steps
 _COMPARABLE_REQUESTS = 2
 _COMPARABLE_FULLNESS = 0.03
 # Decoding a token costs one token's prefill, and as much again for each this many of context.

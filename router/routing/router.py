@@ -168,9 +168,8 @@ class Router:
                 queued_tokens=load.queued_tokens + gateways * group.unreported_tokens,
                 fullness=group.fullness(gateways),
             )
-            if (adapter := prompt.key.adapter) and not group.has_adapter(adapter):
-                idle = group.idle_slots() > 0
-                candidate.adapter_wait = speeds.adapter_seconds(load.adapters, idle)
+            if prompt.key.adapter is not None:
+                candidate.adapter_wait = group.adapter_wait(prompt.key.adapter, speeds)
             candidate.first_token = (
                 max(situation.wait_seconds(candidate), candidate.adapter_wait)
                 + speeds.promotion_seconds(match)

@@ -8,7 +8,6 @@ from kvmesh.cluster.index import Match
 from kvmesh.cluster.protocol.messages import (
     UNMEASURED_HOST_RATIO,
     UNMEASURED_REPLY,
-    AdapterLoad,
     Rates,
 )
 
@@ -18,7 +17,6 @@ _PREFILL = 10_000.0
 _STEP_TOKENS = 100
 _DISK_RATIO = 4.0
 _PULL_RATIO = 4.0
-_ADAPTER_STEPS = 5
 
 
 @dataclass(frozen=True, slots=True)
@@ -43,11 +41,6 @@ class Speeds:
             pull=_measured(r.pull for r in rates) or _PULL_RATIO * prefill,
             reply_tokens=_measured(r.reply_tokens for r in rates) or UNMEASURED_REPLY,
         )
-
-    def adapter_seconds(self, slots: AdapterLoad | None, slot_is_idle: bool) -> float:
-        """To load an adapter, and with no idle slot first to wait for one."""
-        loading = (slots and slots.load_seconds) or _ADAPTER_STEPS * self.step_seconds
-        return loading + (0 if slot_is_idle else self.reply_tokens / 2 * self.step_seconds)
 
     def promotion_seconds(self, match: Match) -> float:
         return match.host / self.host + match.disk / self.disk

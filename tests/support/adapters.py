@@ -34,7 +34,7 @@ def linear_layers(model):
 
 def peft_adapter(base, seed=0, strength=0.3, **options):
     """Its folder. By default it adapts every linear layer, the head too, and strongly."""
-    recipe = json.dumps([2, version("peft"), str(base), seed, strength, options], sort_keys=True)
+    recipe = json.dumps([3, version("peft"), str(base), seed, strength, options], sort_keys=True)
     folder = HOME / f"adapter-{hashlib.sha256(recipe.encode()).hexdigest()[:12]}"
     HOME.mkdir(exist_ok=True)
     with FileLock(f"{folder}.lock"):

@@ -259,7 +259,9 @@ class Group:
 
 
 @contextmanager
-def running_group(config, group_id="g", processes=False, threads=1, depth=None, folders=None):
+def running_group(
+    config, group_id="g", processes=False, threads=1, depth=None, folders=None, scratch=None
+):
     """Leaving the block stops the group without draining; call `drain` for a clean stop.
 
     With `folders`, each rank is as if on a node of its own, which has that disk cache.
@@ -275,7 +277,7 @@ def running_group(config, group_id="g", processes=False, threads=1, depth=None, 
             if folders is not None:
                 config = config.model_copy(update={"disk_cache": str(folders[rank])})
             where = (group_id, rank, size, node, "127.0.0.1", device, threads)
-            placement = RankPlacement(*where, peer_secret=secret)
+            placement = RankPlacement(*where, scratch=scratch, peer_secret=secret)
             if processes:
                 ranks.append(RankProcess(config, placement, depth))
             else:

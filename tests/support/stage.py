@@ -43,7 +43,7 @@ from kvmesh.cluster.protocol.wire import FrameReader, frame
 from kvmesh.router.fleet import Fleet
 from kvmesh.router.gateway import Gateway
 from tests.support.checkpoints import tiny_checkpoint
-from tests.support.gateway import StaticDirectory
+from tests.support.gateway import Scrape, StaticDirectory
 from tests.support.spans import layout_of
 
 
@@ -308,6 +308,9 @@ class HttpStage(Stage):
         self.gateway = Gateway(config, StaticDirectory())
         self._watch(self.gateway.hosts.current()[0].fleet)
         self.client = self.client_from("127.0.0.1")
+
+    def count(self, name, **labels):
+        return Scrape(self.gateway._monitor.metrics().decode()).total(f"kvmesh_{name}", **labels)
 
     def client_from(self, address, root_path=""):
         transport = httpx.ASGITransport(self.gateway.app, root_path=root_path, client=(address, 1))

@@ -8,6 +8,7 @@ import random
 from collections import defaultdict, deque
 from copy import deepcopy
 from dataclasses import dataclass
+from functools import partial
 
 from msgspec.structs import replace
 
@@ -21,7 +22,7 @@ from kvmesh.cluster.protocol.request import Finish, TokenScore
 from kvmesh.worker.cache.blocks import BlockCache
 from kvmesh.worker.cache.meter import Meter
 from kvmesh.worker.cache.sizing import PoolSize
-from kvmesh.worker.cache.work import Demote, Remap, Report
+from kvmesh.worker.cache.work import AdapterLoaded, Demote, Remap, Report
 from kvmesh.worker.sampling.interface import LogitsReturnPolicy, Sampled
 from kvmesh.worker.scheduler.drafting import Drafting
 from kvmesh.worker.scheduler.limits import Limits
@@ -139,6 +140,7 @@ class SymbolicGroup:
         draft_model=None,
         seconds=lambda plan: 0.0,
         warm_up=None,
+        adapter_slots=0,
     ):
         lanes = (*MODELS[model], *DRAFT_MODELS.get(draft_model, ()), HIDDEN_LANE)
         self._own, self._late = range(len(MODELS[model])), range(len(MODELS[model]), len(lanes) - 1)
@@ -149,7 +151,15 @@ class SymbolicGroup:
         self.cache = BlockCache(self.layout, *sizes, 2 * disk, self.clock, self._late)
         self.scheduler = Scheduler(
             self.cache,
-            Limits(blocks * BLOCK, seqs, step, depth, MOST_DRAFTS if drafting else 0, stages),
+            Limits(
+                blocks * BLOCK,
+                seqs,
+                step,
+                depth,
+                MOST_DRAFTS if drafting else 0,
+                stages,
+                adapter_slots,
+            ),
             lambda new: [PlainSampler() for _ in new.seqs],
             drafting,
             Meter(self.clock, warm_up),
@@ -166,6 +176,7 @@ class SymbolicGroup:
         self._tables = defaultdict(dict)
         self._seqs, self._texts, self._last_tokens, self._row_texts = {}, {}, {}, {}
         self._background = []
+        self._adapters, self._row_slots = {None: None}, {}  # digests by slot, and slots by row
         self._launched, self._done = deque(), deque()
 
     def submit(self, request, deadline=None):
@@ -207,7 +218,7 @@ class SymbolicGroup:
             self._background.remove(action)
             report = action()
             self.cache.disk.hear(0, report)
-            self.scheduler.fetcher.hear(report)
+            self.scheduler.hear(report)
         if (plan := self.scheduler.schedule()) is not None:
             self.plans.append(plan)
             self._launched.append(plan)
@@ -256,6 +267,21 @@ class SymbolicGroup:
         load = self.load()
         assert (load.running, load.waiting, load.queued_tokens, load.blocks.leased) == (0, 0, 0, 0)
 
+    def _check_adapters(self, plan):
+        for load in plan.loads:
+            self._adapters[load.slot] = "being written"
+            self._background.append(partial(self._load_adapter, load))
+        self._row_slots |= {row: plan.adapted.get(row) for _, row in plan.started}
+        for step in plan.inputs:
+            wanted = self._seqs[step.metadata.seq_id].request.cache_key.adapter
+            assert self._adapters[self._row_slots[step.kv_cache.row]] == wanted
+
+    def _load_adapter(self, load):
+        if load.adapter.digest == "broken":
+            return Report(adapter=AdapterLoaded(load.slot, "it is broken"))
+        self._adapters[load.slot] = load.adapter.digest
+        return Report(adapter=AdapterLoaded(load.slot))
+
     def _run(self, plan):
         self.clock.now += self._seconds(plan)
         for new in plan.added:
@@ -267,6 +293,7 @@ class SymbolicGroup:
             self._layers(self._late, each.row, each.start, text.symbols[:end], each.state)
         self._row_texts |= {row: self._texts[seq_id] for seq_id, row in plan.started}
         self._move(plan.work)
+        self._check_adapters(plan)
         for write in plan.table_writes:
             self._tables[write.lane, write.row].update(enumerate(write.slots, write.column))
         assert sum(len(step.input_ids) for step in plan.inputs) <= self.scheduler.limits.step_tokens

@@ -85,7 +85,7 @@ class AdapterSlots:
         return [
             seq
             for slot in self._slots
-            if slot.heir and slot.heir.due and slot.heir.due.last_resort <= now
+            if (heir := slot.heir) and heir.due and heir.due.last_resort <= now and not heir.finish
             for seq in slot.holders
             if seq.active and seq.due and seq.due.pauses and not (seq.prefilling or seq.yielding)
         ]
@@ -130,6 +130,7 @@ class AdapterSlots:
         return AdapterLoad(
             resident=tuple(digest for digest, slot in self._resident.items() if not slot.heir),
             idle_slots=sum(slot.idle and not slot.heir for slot in self._slots),
+            empty_slots=len(self._slots) - len(self._resident),
             load_seconds=self._load_seconds,
             loads=self._counts["loads"],
             failures=self._counts["failures"],

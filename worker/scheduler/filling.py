@@ -67,12 +67,12 @@ class Filling:
 
     def _add_sequences(self, step: Step, earlier: Sequence[int]) -> None:
         now = self._cache.clock.monotonic()
+        self._roster.give_way(self._roster.adapters.overdue_holders(now), None)
         for seq in [seq for seq in self._roster.yielding if not seq.in_flight]:
             self._roster.preempt(seq)
         self._roster.put_last_resorts_first(now)
-        if self._limits.adapter_slots and self._waiting:
+        if self._limits.adapter_slots:
             self._roster.adapters.provide(self._waiting)
-            self._roster.give_way(self._roster.adapters.overdue_holders(now), None)
         unserved = dict.fromkeys(self._running)
         prefills = [seq for seq in self._running if seq.prefilling]
         decodes = [seq for seq in self._running if not seq.prefilling] if prefills else [*unserved]

@@ -8,8 +8,8 @@ import pytest
 from msgspec.structs import replace
 
 from kvmesh.cluster.cache.format import CacheFormat
-from kvmesh.cluster.cache.hashing import PrefixHashes, root_hash
-from kvmesh.cluster.cache.key import CacheKey
+from kvmesh.cluster.cache.hashing import PrefixHashes, root_hash, root_prefix
+from kvmesh.cluster.cache.key import CacheKey, WholeTenant, covers
 from kvmesh.cluster.protocol.messages import Cancel, Hello, ToGroup
 from kvmesh.cluster.protocol.wire import FrameReader, WireError, frame
 
@@ -39,6 +39,13 @@ def test_models_and_cache_keys_have_their_own_roots():
     keys = [CacheKey(tenant=t, salt=s, adapter=a) for t, s, a in product(parts, repeat=3)]
     roots = {root_hash(model, key) for model in ("a", "b", "ab") for key in keys}
     assert len(roots) == 3 * len(keys)
+
+
+def test_a_roots_first_bytes_say_which_clears_take_it():
+    parts = [None, "", "a", "b"]
+    keys = [CacheKey(tenant=t, salt=s, adapter=a) for t, s, a in product(parts, repeat=3)]
+    for scope, key in product([None, *keys, *map(WholeTenant, parts[1:])], keys):
+        assert root_hash("w", key).startswith(root_prefix("w", scope)) == covers(scope, key)
 
 
 def test_a_format_keeps_the_weights_fingerprint_until_it_changes_the_blocks():

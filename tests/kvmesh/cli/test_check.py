@@ -15,6 +15,7 @@ from kvmesh.cli.commands import build_cli
 from kvmesh.cluster.config.serve import ServeConfig
 from kvmesh.cluster.errors import StartupError
 from kvmesh.cluster.model_files.headers import read_headers
+from kvmesh.cluster.model_files.watched import ModelFiles
 from kvmesh.worker.distributed.axes import Axes
 from kvmesh.worker.distributed.collectives import SingleRank
 from kvmesh.worker.distributed.placement import RankPlacement
@@ -107,7 +108,7 @@ def assert_foretold(folder, settings):
         told = check(folder, "--device=cpu", *flags)["layouts"][0]
         free.return_value = FREE - told["weight_bytes"]
         with mock.patch.object(TrialSteps, "warm_up"):  # a model may keep a step's activations
-            real = assemble(config, placement, CPU, 1, Axes(), lambda *_: None)
+            real = assemble(config, ModelFiles(config), placement, CPU, 1, Axes(), lambda *_: None)
     assert told["weight_bytes"] == _held_bytes(real.model)
     assert told["cache_bytes"] == real.pool_bytes
     assert told["cache_tokens"] == real.device_pool.blocks * config.block_size

@@ -103,7 +103,7 @@ def test_a_flag_has_its_meaning(line, expected):
         ("--distributed-executor-backend ray", "--distributed-executor-backend"),
         ("--load-format safetensors", "--load-format"),
         ("--tokenizer-mode auto", "--tokenizer-mode"),
-        ("--no-enable-lora", "--enable-lora"),
+        ("--max-cpu-loras 4", "--max-cpu-loras"),
         ("--limit-mm-per-prompt.image 0", "--limit-mm-per-prompt"),
         ("--allowed-methods '[\"*\"]'", "--allowed-methods"),
         ("-O3", "--optimization-level"),
@@ -122,8 +122,8 @@ def test_one_that_asks_for_what_is_done_anyway_gets_a_note(line, flag):
     [
         ("-q awq", "--quantization: .* already quantised needs no such setting"),
         ("--kv-cache-dtype fp8_e5m2", "--kv-cache-dtype: "),
-        ("--enable-lora", "--enable-lora: is not supported: LoRA"),
-        ("--lora-modules a=x b=y", "--lora-modules: is not supported"),
+        ("--lora-dtype float16", "--lora-dtype: is not supported: adapters"),
+        ("--lora-modules a=x a=y", "--lora-modules: two adapters are named"),
         ("--ssl-keyfile key.pem", "--ssl-keyfile: is not supported: .*TLS"),
         ("-dcp 2", "--decode-context-parallel-size: is not supported"),
         ("--prefill-tensor-parallel-size 2", "there are no prefill groups"),
@@ -221,7 +221,7 @@ def test_a_vllm_file_works_and_flags_win_over_it(tmp_path):
     file = tmp_path / "vllm.yaml"
     file.write_text(
         "model: a/b\nhost: '0.0.0.0'\nuvicorn-log-level: 'warning'\ndata-parallel-size: 2\n"
-        "served-model-name:\n  - a\n  - b\ntrust-remote-code: true\nenable-lora: false\n"
+        "served-model-name:\n  - a\n  - b\ntrust-remote-code: true\nmax-cpu-loras: 4\n"
         "enforce-eager: true\nmax-model-len: 8K\napi-key: [k]\nhf-overrides:\n  a: 1\n"
     )
     kept = {"model": "a/b", "host": "0.0.0.0", "log_level": "warning", "api_key": "k"}
@@ -229,11 +229,11 @@ def test_a_vllm_file_works_and_flags_win_over_it(tmp_path):
     settings, notes = serve(f"--config {file}")
     eager = {"enforce_eager": True, "max_model_len": 8192}
     assert settings == kept | eager | {"replicas": 2, "hf_overrides": {"a": 1}}
-    assert [note.split()[2] for note in notes] == ["trust_remote_code", "enable_lora"]
+    assert [note.split()[2] for note in notes] == ["trust_remote_code", "max_cpu_loras"]
     flags = "--no-enforce-eager --max-model-len -1 --replicas 3 --hf-overrides.b 2"
     assert serve(f"--config {file} {flags}")[0] == kept | {"replicas": 3, "hf_overrides": {"b": 2}}
-    file.write_text("enable_lora: true")
-    with pytest.raises(StartupError, match=r"vllm\.yaml: enable_lora: is not supported"):
+    file.write_text("lora_dtype: float16")
+    with pytest.raises(StartupError, match=r"vllm\.yaml: lora_dtype: is not supported"):
         serve(f"--config {file}")
 
 
@@ -245,3 +245,10 @@ def test_vllms_key_variable_guards_the_server_unless_another_key_is_given(tmp_pa
     assert serve("", VLLM_API_KEY="")[0] == {}
     with pytest.raises(StartupError, match="VLLM_API_KEY: must be printable ASCII"):
         serve("", VLLM_API_KEY="sésame")
+
+
+def test_a_model_may_follow_its_adapters_but_not_a_list_of_models():
+    settings, _ = serve("--lora-modules a=org/x b=org/y org/base --max-loras 2")
+    assert settings["model"] == "org/base" and len(settings["lora_modules"]) == 2
+    assert "model" not in serve("--lora-modules a=org/x b=org/y")[0]
+    assert serve("--models org/a org/b")[0] == {"models": ({"model": "org/a"}, {"model": "org/b"})}

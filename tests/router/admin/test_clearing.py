@@ -91,6 +91,6 @@ async def test_a_gateway_that_has_died_only_delays_a_clear(monkeypatch, caplog):
     monkeypatch.setattr(notices, "_ANSWER_SECONDS", 0.3)
     async with HttpStage(gateways=2) as stage:
         await until(lambda: stage.directory.reports)
-        stage.directory.reports["dead"] = stage.directory.reports[stage.fleet.gateway_id]
+        (stage.directory.reports["dead"],) = stage.directory.reports.values()
         assert (await stage.client.post("/admin/cache/clear")).status_code == 200
         assert "a gateway has not confirmed" in caplog.text

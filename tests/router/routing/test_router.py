@@ -7,9 +7,10 @@ from typing import get_args
 import pytest
 
 from kvmesh.cluster.cache.identity import Tier
+from kvmesh.cluster.cache.key import CacheKey
 from kvmesh.cluster.config.serve import RoutingPolicyName
 from kvmesh.cluster.index import BlockIndex, Prompt
-from kvmesh.cluster.protocol.messages import Load, Rates
+from kvmesh.cluster.protocol.messages import AdapterLoad, Load, Rates
 from kvmesh.router.routing import Router
 from tests.support.spans import announce, chain, layout_of
 
@@ -216,3 +217,20 @@ def test_lmetric():
     gateway.hold("a", range(128))
     gateway.report("a", running=2, waiting=1, queued_tokens=50)
     assert gateway.route(range(1000)).chosen.cost == (50 + 1000 - 128) * 4
+
+
+@either_rates
+def test_a_resident_adapter_draws_its_requests_until_its_group_is_crowded(rates):
+    gateway = Gateway("abc", rates=rates)
+
+    def send(adapter):
+        prompt = Prompt(gateway.fresh(100), CacheKey(adapter=adapter))
+        gateway.router.sent(decision := gateway.router.route(prompt, gateway.groups))
+        return decision.group
+
+    gateway.report("a", adapters=AdapterLoad(("x",), idle_slots=0), running=1)
+    gateway.report("b", adapters=AdapterLoad(("y",), idle_slots=0), running=1)
+    gateway.report("c", adapters=AdapterLoad(idle_slots=2, empty_slots=2), running=1)
+    assert [send(adapter) for adapter in "yxzyzx"] == [*"bacbca"]
+    gateway.report("a", adapters=AdapterLoad(("x",)), running=60, queued_tokens=20_000)
+    assert send("x") == "c"

@@ -38,6 +38,7 @@ from kvmesh.worker.kernels.interface import (
     Temperature,
 )
 from kvmesh.worker.kernels.kv_types import KV_TYPES
+from kvmesh.worker.kernels.low_rank import Part, Selection
 from kvmesh.worker.kernels.quantized import BITS, Quantized
 from tests.support.gpu import H100, rerun
 
@@ -151,6 +152,13 @@ def experts(kernels, batch, count, hidden, inner, op, matrix=empty, activation="
     kernels.count_choices(routes[0], empty(count, dtype=torch.int64), batch)
 
 
+def low_rank(kernels, batch, rank=16, inputs=4096, outputs=(4096, 1024, 1024)):
+    parts = [Part(0, sum(outputs[:place]), count) for place, count in enumerate(outputs)]
+    x, out = (empty(len(batch.positions), n, dtype=kernels.dtype) for n in (inputs, sum(outputs)))
+    selection = Selection(batch.token_rows, empty(257, dtype=torch.int32))
+    kernels.add_low_rank(out, x, kernels.low_rank_store(8, rank, inputs, parts), selection)
+
+
 def delta(kernels, batch):
     op = DeltaOp(0, 0, 16, 32, 128, 128, empty(8192, 4), empty(32), empty(32))
     store = kernels.recurrent_store(1, 9, 16, (512, 3), (2, 128, 128))
@@ -175,6 +183,7 @@ LAYERS = {
     "deepseek-v3 latent, int8": partial(latent, heads=16, kv="int8"),
     "deepseek-v3 experts": lambda *step: experts(*step, 256, 7168, 256, DEEPSEEK_ROUTE),
     "qwen3.5 delta": delta,
+    "llama-8b adapters": low_rank,
     "weights of int4, act-order": partial(
         product, matrix=coded("int4", 128, zeros=True, act_order=True)
     ),
@@ -194,6 +203,8 @@ MORE_LAYERS = {
     "llama-4 attention, no rope": partial(LLAMA, heads=40, rotary=0, temperature=HEAT),
     "qwen3.5 attention": lambda *step: attention(*step, 16, 2, 256, 64, 256, 0, True, arena=True),
     "qwen3.5 attention, fp8": lambda *step: attention(*step, 16, 2, 256, 64, kv="fp8", arena=True),
+    "llama-8b adapters, rank 256": partial(low_rank, rank=256),
+    "odd adapters": partial(low_rank, rank=5, inputs=100, outputs=(7, 33)),
     "smollm2 attention": lambda *step: attention(*step, 9, 3, 64, 64),
     "smollm2 attention, int8": lambda *step: attention(*step, 9, 3, 64, 64, kv="int8"),
     "deepseek-v3 latent, 16 bits": partial(latent, heads=16),

@@ -1,6 +1,7 @@
 """Whole tiny models through the CUDA back end, with decode steps replayed."""
 
 from functools import partial
+from types import SimpleNamespace
 from unittest.mock import patch
 
 import pytest
@@ -9,8 +10,11 @@ from triton.runtime.jit import JITFunction
 
 from kvmesh.cluster.config.serve import ServeConfig
 from kvmesh.worker.distributed.topology import Topology
+from kvmesh.worker.executor.adapters import AdapterRows
 from kvmesh.worker.kernels.cuda.kernels import CudaKernels
 from kvmesh.worker.models import inspect_model, load_model
+from kvmesh.worker.scheduler.plan import DecodeInput, KVCacheHandle, StepPlan
+from tests.support.adapters import peft_adapter
 from tests.support.checkpoints import FAMILIES, WINDOW, tiny_checkpoint
 from tests.support.gpu import H100, assert_close, make_batch, rerun
 from tests.support.models import VOCAB
@@ -47,9 +51,9 @@ def tiny(family):
     return tiny_checkpoint(family, vocab_size=VOCAB, **SMALLER.get(family, {}))
 
 
-def prepare(folder, kernels):
+def prepare(folder, kernels, **settings):
     """The model, and its eager forward pass over a cache of NaNs, with that cache's tables."""
-    config = ServeConfig(model=str(folder), dtype="float32")
+    config = ServeConfig(model=str(folder), dtype="float32", **settings)
     spec = inspect_model(config)
     model, _ = load_model(
         config, spec, kernels, Topology(spec.family.num_hidden_layers), lambda _: None
@@ -96,6 +100,43 @@ def test_a_step_never_reads_the_device_or_gives_it_host_memory(family, writer, t
     kernels = CudaKernels(torch.device("meta"), torch.bfloat16, H100, lambda: rerun)
     folder = quantized_copy(tiny(family), tmp_path, writer)[0] if writer else tiny(family)
     model, forward, tables = prepare(folder, kernels)
+    adapted, with_adapters, _ = prepare(folder, kernels, enable_lora=True)
     with patch.object(JITFunction, "run", launch):
+        with adapted.adapters.bank.applied((batch := make_batch(steps(9)[1], tables)).token_rows):
+            adapted.logits(with_adapters(batch))
         assert forward(make_batch(steps(9)[1], tables)).shape == (3, model.hidden_size)
     assert set().union(*launches) == {"meta"}
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("dtype", [torch.float32])
+@torch.inference_mode()
+def test_one_recording_serves_whichever_adapters_its_rows_come_to_have(kernels, reference):
+    folder = tiny_checkpoint(vocab_size=VOCAB, num_hidden_layers=1)
+    ids = [torch.randint(VOCAB, (sum(chunk[2] for chunk in chunks),)) for chunks in steps(5)]
+    builder = SimpleNamespace(upload=lambda lists: torch.tensor(lists).int().to(kernels.device))
+
+    def run(back_end):
+        model, layers, tables = prepare(folder, back_end, enable_lora=True, max_loras=2)
+        rows, recorded = AdapterRows(model.adapters, builder), []
+
+        def accelerate(forward):
+            with patch("kvmesh.worker.kernels.cuda.graphs.recorded_sizes", lambda _: [3]):
+                recorded.append(back_end.accelerate(forward, tables, 3))
+            return recorded[-1]
+
+        forward, results = rows.forward(layers, accelerate), []
+        for slot in range(2):  # only after the recordings were made
+            model.adapters.load(slot, peft_adapter(folder, seed=slot))
+        for chunks, tokens, slots in zip(
+            steps(5), ids, [{2: 1}, {2: 1}, {0: 0, 2: 1}, {}], strict=True
+        ):
+            inputs = [DecodeInput("", [], KVCacheHandle(c[0], 0), *[None] * 4) for c in chunks]
+            rows.begin(StepPlan(0, 0, started=[(0, 0), (0, 2)], adapted=slots, inputs=inputs))
+            results.append(forward(make_batch(chunks, tables, tokens)).clone())
+        return results, recorded
+
+    (found, recorded), (expected, _) = run(kernels), run(reference)
+    for pair in zip(found, expected, strict=True):
+        assert_close(*pair)
+    assert [each.replayed_steps for each in recorded] == [1, 1]
