@@ -84,7 +84,7 @@ def test_one_model_scales_to_zero_and_back_while_another_streams_and_a_third_has
 
 def test_adding_swapping_and_removing_a_model_leaves_the_other_alone(tmp_path):
     config = yaml.safe_load((ROOT / "deploy/models.yaml").read_text())
-    config["http_options"], config["proxy_location"] = {"port": (port := free_port())}, "HeadOnly"
+    config["http_options"] = {"host": "127.0.0.1", "port": (port := free_port())}
     endpoint, steady, changing = config["applications"]
     tiny = {"dtype": "float32", "kv_cache_tokens": 4096, "min_replicas": 1, "max_replicas": 1}
     a, b = (str(model(tmp_path, letter)) for letter in "ab")
