@@ -1,11 +1,15 @@
 """Several models behind one gateway, which come, change and go while it runs."""
 
+import json
 from contextlib import ExitStack
 
 import httpx
 import pytest
+from typer.testing import CliRunner
 
+from kvmesh.cli.commands import build_cli
 from kvmesh.cluster.config.serve import ServeConfig
+from kvmesh.cluster.errors import StartupError
 from kvmesh.cluster.state.directory import ModelListing
 from tests.support.adapters import peft_adapter
 from tests.support.checkpoints import tiny_checkpoint
@@ -131,3 +135,36 @@ def test_a_broken_update_leaves_the_version_before_serving_also_for_a_new_gatewa
         for each in (url, later):
             eventually(lambda at=each: httpx.get(f"{at}/admin/overview").json()["hints"])
             assert states(each)[1] == ("b", "ready") and ask(each, model="b") == before
+
+
+def test_status_chat_and_bench_know_models_and_adapters():
+    base = tiny_checkpoint()
+    modules = {name: str(peft_adapter(base, seed=n)) for n, name in enumerate(("[red]x", "y"))}
+    config = tiny_config(model=str(base), served_model_name="tiny", lora_modules=modules)
+    directory = StaticDirectory()
+
+    def kvmesh(*words):
+        return (
+            CliRunner().invoke(build_cli(), [*words, "--url", url], catch_exceptions=False).stdout
+        )
+
+    with running_group(config, "first") as group:
+        resting = tiny_config(served_model_name="other")
+        directory.listed_models = [listing("a", config, group), listing("b", resting, failure="no")]
+        with running_gateway(ServeConfig(models=[]), directory) as url:
+            chat = ("chat", "Hello", "--max-tokens=4", "--temperature=0")
+            assert kvmesh(*chat) == kvmesh(*chat, "--model=tiny") != kvmesh(*chat, "--model=y")
+            with pytest.raises(StartupError, match="no model 'z'; the server has tiny, other, "):
+                kvmesh(*chat, "--model=z")
+            rows = [line.split() for line in kvmesh("status").splitlines()]
+            assert [(row[0], row[-1]) for row in rows if row[:1] in (["[red]x"], ["y"])] == [
+                ("[red]x", "-"),
+                ("y", "first"),
+            ]
+            assert rows[-3][0] == "other" and rows[-1] == ["failed:", "no"]
+
+            sizes = (
+                "--num-prompts 6 --num-prefixes 3 --prefix-len 32 --input-len 16 --output-len 16"
+            )
+            run = json.loads(kvmesh("bench", "--json", "--adapters", *sizes.split()))
+            assert run["models"] == {"[red]x": 4, "y": 2}  # three chats of two turns

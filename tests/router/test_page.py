@@ -7,7 +7,9 @@ import pytest
 from playwright.sync_api import expect, sync_playwright
 
 from kvmesh.cluster.config.serve import ServeConfig
+from kvmesh.cluster.state.directory import ModelListing
 from kvmesh.local.admin_key import kept, key_for
+from tests.support.adapters import peft_adapter
 from tests.support.checkpoints import tiny_checkpoint
 from tests.support.gateway import StaticDirectory, running_gateway
 from tests.support.groups import running_group
@@ -94,6 +96,43 @@ def test_an_operator_gives_the_key_sees_reuse_and_adds_a_group():
             assert "My own words" not in page.content()
         assert errors == []
         assert all(address.startswith(url) for address in fetched)
+
+
+def test_an_operator_picks_a_model_and_chats_with_its_adapter():
+    base = tiny_checkpoint()
+    config = ServeConfig(
+        model=str(base), kv_cache_tokens=2048, lora_modules={MARKUP: str(peft_adapter(base))}
+    )
+    broken = ServeConfig(model=str(base), served_model_name="broken")
+    expect.set_options(timeout=90_000)
+    with running_group(config, "first") as group, sync_playwright() as playwright:
+        directory = StaticDirectory()
+        directory.listed_models = [
+            ModelListing("a", broken, "", StaticDirectory(), failure=MARKUP),
+            second := ModelListing("b", config, "", StaticDirectory([group])),
+        ]
+        with running_gateway(ServeConfig(models=[]), directory) as url:
+            page = playwright.chromium.launch(executable_path=CHROMIUM, args=QUIET).new_page()
+            page.goto(url)
+            expect(page.locator("#models .pill")).to_have_text(["failed", "ready"])
+            expect(page.locator("#hints")).to_have_text(f"broken has failed: {MARKUP}.")
+            expect(page.locator("#adapters-panel")).to_be_hidden()
+            page.locator("#models button").nth(1).click()
+            expect(page.locator(".group .id")).to_have_text("first")
+            expect(page.locator("#models button").nth(1)).to_be_focused()
+            expect(page.locator(".adapter .keys")).to_have_text("in no slot")
+
+            page.select_option("#chat-model", MARKUP)
+            page.fill("#max-tokens", "4")
+            page.fill("#prompt", "Hello")
+            page.press("#prompt", "Enter")
+            expect(page.locator(".adapter .keys")).to_have_text("first")
+            page.click("#scale-up")
+            expect(page.locator("#scaling")).to_have_text("held at 2")
+            assert second.directory.holding == 2
+            page.set_viewport_size({"width": 320, "height": 700})
+            assert page.evaluate("document.documentElement.scrollWidth") <= 320
+            assert page.locator("#injected").count() == 0
 
 
 def test_the_printed_link_opens_the_page_and_leaves_no_key_in_any_address(tmp_path, monkeypatch):
