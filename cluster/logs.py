@@ -6,24 +6,36 @@ never pass prompts, outputs or keys.
 
 import json
 import logging
+import re
 import sys
 from contextvars import ContextVar
 from datetime import datetime
+from logging.handlers import RotatingFileHandler
+from pathlib import Path
 
 from kvmesh.cluster.config.group import GroupSettings
 
 current_request: ContextVar[str | None] = ContextVar("current_request", default=None)
 
+_FILE_BYTES = 2**27
+_OLDER_FILES = 4
 _STANDARD_FIELDS = frozenset(vars(logging.makeLogRecord({}))) | {"message", "asctime"}
 
 
-def configure_logging(config: GroupSettings) -> None:
-    """Call once in each process that kvmesh owns. Other libraries' loggers are left alone."""
+def configure_logging(config: GroupSettings, file: Path | None = None) -> None:
+    """Call once in each process that kvmesh owns. Other libraries' loggers are left alone.
+
+    The lines go to `file` too, of which a few older parts are kept.
+    """
     # A Serve replica's `sys.stderr` may be a wrapper that files each line in Serve's own log.
-    handler = logging.StreamHandler(sys.__stderr__)
-    handler.setFormatter(JsonFormatter() if config.log_format == "json" else TextFormatter())
+    handlers: list[logging.Handler] = [logging.StreamHandler(sys.__stderr__)]
+    if file is not None:
+        file.parent.mkdir(parents=True, exist_ok=True)
+        handlers.append(RotatingFileHandler(file, "a", _FILE_BYTES, _OLDER_FILES, "utf-8"))
+    for handler in handlers:
+        handler.setFormatter(JsonFormatter() if config.log_format == "json" else TextFormatter())
     logger = logging.getLogger("kvmesh")
-    logger.handlers = [handler]
+    logger.handlers = handlers
     logger.propagate = False
     logger.setLevel(config.log_level.upper())
 
@@ -32,7 +44,7 @@ class TextFormatter(logging.Formatter):
     def format(self, record: logging.LogRecord) -> str:
         time = self.formatTime(record, "%Y-%m-%d %H:%M:%S")
         words = [time, record.levelname, record.name, _one_line(record.getMessage())]
-        words += [f"{name}={_one_line(str(value))}" for name, value in _fields(record).items()]
+        words += [f"{name}={_one_word(str(value))}" for name, value in _fields(record).items()]
         line = " ".join(words)
         return f"{line}\n{self.formatException(record.exc_info)}" if record.exc_info else line
 
@@ -59,6 +71,11 @@ def _fields(record: logging.LogRecord) -> dict[str, object]:
         for name, value in fields.items()
         if name not in _STANDARD_FIELDS and not name.startswith("_") and value is not None
     }
+
+
+def _one_word(text: str) -> str:
+    """So that a value from outside cannot forge a field."""
+    return json.dumps(text) if re.search(r'[ ="]', text) else _one_line(text)
 
 
 def _one_line(text: str) -> str:

@@ -7,6 +7,8 @@ package is quick and starts nothing.
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
+from kvmesh.cluster.version import VERSION
+
 if TYPE_CHECKING:
     from kvmesh.cluster.cache.identity import CacheBlockId, CacheRankIdentity, CacheRepresentation
     from kvmesh.cluster.config.serve import ServeConfig
@@ -19,7 +21,7 @@ if TYPE_CHECKING:
     from kvmesh.worker.scheduler.plan import DecodeInput
     from kvmesh.worker.scheduler.sequence import BatchSeq
 
-__version__ = "0.1.0"
+__version__ = VERSION
 __all__ = [
     "BatchSeq",
     "BlockIndex",

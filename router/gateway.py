@@ -6,6 +6,7 @@ import tempfile
 from collections.abc import Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import cast
 
@@ -18,6 +19,7 @@ from kvmesh.cluster.model_files.agreement import Agree, alone
 from kvmesh.cluster.protocol.messages import GroupInfo
 from kvmesh.cluster.state.directory import Directory, GroupListing, ModelListing
 from kvmesh.cluster.state.response_store import SharedResponses
+from kvmesh.cluster.version import VERSION
 from kvmesh.router.admin.adapter_routes import AdapterRoutes
 from kvmesh.router.admin.gateway_metrics import GatewayMetrics
 from kvmesh.router.admin.monitor import Monitor
@@ -30,10 +32,12 @@ from kvmesh.router.hosting.host import ModelHost, Shared, watched
 from kvmesh.router.hosting.hosts import Hosts
 from kvmesh.router.hosting.versions import fetch_text, reading_from
 from kvmesh.router.http.access import guard
+from kvmesh.router.http.tenants import Tenants
 from kvmesh.router.page import add_page
 from kvmesh.router.pipeline.catalog import Catalog
 from kvmesh.router.pipeline.service import ServiceLoader
-from kvmesh.router.tracing import Tracing
+from kvmesh.router.spans import Spans
+from kvmesh.router.tracing import OpenTrails, Tracing
 
 _NO_BACKEND = cast(Backend, None)  # for a service that gets no request
 
@@ -47,6 +51,7 @@ class StartContext:
     groups: Sequence[GroupListing] = ()
     agree: Agree = alone
     find_copy: FindCopy = no_copy
+    tenants: bytes | None = None  # as `Directory.keep_tenants` last got them
 
 
 class Gateway:
@@ -61,13 +66,15 @@ class Gateway:
         self._responses = SharedResponses(
             directory.responses, config.response_store_size, config.response_store_age
         )
+        tenants, trails = Tenants(config, context.tenants), OpenTrails()
+        self._spans = Spans.configured(VERSION)
         self._tasks: list[asyncio.Task[None]] = []
         with ExitStack() as resources:
             scratch = context.scratch or Path(
                 resources.enter_context(tempfile.TemporaryDirectory(prefix="kvmesh-"))
             )
             loader, lone = ServiceLoader(metrics.registry), None
-            shared = Shared(loader, self._clears, scratch, context.find_copy)
+            shared = Shared(config, loader, self._clears, scratch, context.find_copy)
             if config.models is None:
                 listing = ModelListing("", config, context.deployment, directory, context.agree)
                 lone = ModelHost(listing, shared)
@@ -76,20 +83,24 @@ class Gateway:
         self.hosts = hosts = Hosts(directory, shared, lone)
         catalog = Catalog(hosts.current)
         notices = Notices(self._follow, alone=config.gateways == 1)
-        self._monitor = Monitor(name, config, directory, hosts, metrics, notices)
+        self._monitor = Monitor(name, config, directory, hosts, metrics, notices, tenants)
         # The version is the API's. FastAPI's documentation pages load scripts from other hosts.
         self.app = FastAPI(title="kvmesh", version="1", docs_url=None, redoc_url=None)
         add_routes(self.app, catalog, self._responses if config.response_store_size else None)
-        AdminRoutes(catalog, self._monitor, self._responses, notices).add_to(self.app)
+        AdminRoutes(config, catalog, self._monitor, self._responses, notices).add_to(self.app)
         AdapterRoutes(catalog, notices).add_to(self.app)
         public = add_page(self.app) | {"/health"}
-        self.app.add_middleware(Tracing, metrics, self._clears)
-        guard(self.app, config, public)
+        self.app.add_middleware(Tracing, metrics, self._clears, trails, self._spans)
+        guard(self.app, config, tenants, public)
+        self._work = [hosts.run, self._monitor.run, self._responses.run, trails.run]
+        if config.tenants is not None:
+            keep = partial(directory.keep_tenants, context.deployment)
+            self._work.append(partial(tenants.follow, keep))
 
     async def start(self) -> None:
         """Begin to follow the groups. Call it on the event loop that serves `app`."""
         await self.hosts.start()
-        self._tasks = [watched(part.run()) for part in (self.hosts, self._monitor, self._responses)]
+        self._tasks = [watched(work()) for work in self._work]
 
     def check(self) -> None:
         """Raises if the gateway has stopped following the groups, and so must be replaced."""
@@ -102,6 +113,8 @@ class Gateway:
             task.cancel()
         await asyncio.gather(self.hosts.stop(), *self._tasks, return_exceptions=True)
         self._resources.close()
+        if self._spans is not None:
+            await asyncio.to_thread(self._spans.close)
 
     async def _follow(self, notice: Notice) -> None:
         if isinstance(notice, AdaptersChanged):

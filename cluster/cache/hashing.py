@@ -17,7 +17,7 @@ from kvmesh.cluster.cache.key import CacheKey, CacheScope, WholeTenant
 
 HASH_BYTES = 16
 TOKEN_BYTES = 4
-_TENANT_BYTES = 4
+TENANT_BYTES = 4
 _SALT_BYTES = 8
 
 
@@ -53,7 +53,7 @@ def prefix_of_digest(model: bytes, scope: CacheScope) -> bytes:
     if isinstance(scope, CacheKey):
         return root_of_digest(model, CacheKey(tenant=scope.tenant, salt=scope.salt))[:_SALT_BYTES]
     tenant = CacheKey(tenant=scope.name).root_bytes()
-    return sha256(b"kvmesh tenant 1" + model + tenant).digest()[:_TENANT_BYTES]
+    return sha256(b"kvmesh tenant 1" + model + tenant).digest()[:TENANT_BYTES]
 
 
 def span_hash(parent: bytes, packed: bytes) -> bytes:

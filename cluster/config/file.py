@@ -3,13 +3,15 @@
 import codecs
 import json
 import re
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 import yaml
 
 from kvmesh.cluster.errors import StartupError
+
+T = TypeVar("T")
 
 _TAG = "tag:yaml.org,2002:"
 _BLANK = b" \t\r\n\0" + codecs.BOM_UTF8 + codecs.BOM_UTF16
@@ -35,11 +37,33 @@ _Loader.add_constructor(f"{_TAG}timestamp", lambda loader, node: node.value)
 
 
 def read_settings(file: Path) -> list[tuple[Any, Any]]:
+    return _read(file, _read_json if file.suffix.lower() == ".json" else _read_yaml)
+
+
+def read_entries(file: Path) -> list[dict[str, Any]]:
+    """A file that is a list of mappings. JSON is YAML too."""
+    return _read(file, _read_list)
+
+
+def _read_list(data: bytes) -> list[dict[str, Any]]:
+    documents = [each for each in _documents(data) if each.value != ""]
+    items = [item for each in documents for item in each.value if isinstance(item, yaml.Node)]
+    lists = all(isinstance(each, yaml.SequenceNode) for each in documents)
+    if not (documents and lists and all(isinstance(item, yaml.MappingNode) for item in items)):
+        raise ValueError("expected a list, each of whose entries begins like `- name: ...`")
+    return [_entry(item) for item in items if isinstance(item, yaml.MappingNode)]
+
+
+def _documents(data: bytes) -> Iterable[yaml.Node]:
+    return yaml.compose_all(_COPIED_SPACE.sub(rb"\1 ", _IDLE_TABS.sub(b"", data)), _Loader)
+
+
+def _read(file: Path, parse: Callable[[bytes], T]) -> T:
     try:
         data = file.read_bytes()
         if not data.strip(_BLANK):  # more likely a failed copy than a wish for every default
             raise StartupError(f"{file} is empty")
-        return _read_json(data) if file.suffix.lower() == ".json" else _read_yaml(data)
+        return parse(data)
     except OSError as error:
         raise StartupError(f"cannot read {file}: {error.strerror}") from None
     except json.JSONDecodeError as error:
@@ -70,8 +94,7 @@ def _read_json(data: bytes) -> list[tuple[Any, Any]]:
 
 def _read_yaml(data: bytes) -> list[tuple[Any, Any]]:
     pairs = []
-    data = _COPIED_SPACE.sub(rb"\1 ", _IDLE_TABS.sub(b"", data))
-    for document in yaml.compose_all(data, _Loader):
+    for document in _documents(data):
         if document.value == "":
             continue
         if not isinstance(document, yaml.MappingNode):

@@ -12,7 +12,8 @@ from pydantic import Field, SecretStr, field_validator, model_validator
 from kvmesh.cluster.config.addresses import is_loopback, parse_origin
 from kvmesh.cluster.config.group import GroupSettings
 from kvmesh.cluster.config.roles import Role
-from kvmesh.cluster.config.values import Size, usual_spelling
+from kvmesh.cluster.config.tenants import key_digest
+from kvmesh.cluster.config.values import Size, sendable_key, usual_spelling
 
 # Serve needs some upper bound, even where the user gave none.
 _MOST_GROUPS = 1024
@@ -20,7 +21,7 @@ _MOST_GROUPS = 1024
 # These belong to the endpoint, and all others to each model.
 ENDPOINT_SETTINGS = {
     *("host", "port", "address", "gateways", "models", "response_store_size", "response_store_age"),
-    *("api_key", "admin_key", "allowed_origins"),
+    *("api_key", "tenants", "admin_key", "allowed_origins"),
 }
 # One model's value of these cannot be the default for others.
 _IDENTITY = ("model", "revision", "served_model_name", "lora_modules")
@@ -33,6 +34,10 @@ RoutingPolicyName = Literal[
     "overlap-cost",
     "lmetric",
 ]
+
+
+def _several(keys: SecretStr | tuple[SecretStr, ...] | None) -> tuple[SecretStr, ...]:
+    return (keys,) if isinstance(keys, SecretStr) else keys or ()
 
 
 class ServeConfig(GroupSettings):
@@ -87,10 +92,12 @@ class ServeConfig(GroupSettings):
     prefill_tensor_parallel_size: int | None = Field(default=None, ge=1)
     """Ranks that share each layer in a prefill group. Unset: as in the other groups."""
 
-    api_key: SecretStr | None = None
-    """The key that clients must send. Also read from KVMESH_API_KEY."""
+    api_key: SecretStr | tuple[SecretStr, ...] | None = None
+    """The key that clients must send, or several. Also read from KVMESH_API_KEY, with commas."""
+    tenants: str | None = Field(default=None, min_length=1)
+    """A YAML list of tenants, with their keys, weights and limits. Changes to it are taken live."""
     admin_key: SecretStr | None = None
-    """The key for /admin. Also read from KVMESH_ADMIN_KEY. Unset: made, if there is an API key."""
+    """The key for /admin. Also read from KVMESH_ADMIN_KEY. Unset: made, if clients need keys."""
     allowed_origins: tuple[str, ...] = ()
     """The origins whose web pages may call the API, such as https://chat.example.com."""
 
@@ -126,6 +133,20 @@ class ServeConfig(GroupSettings):
         return {Role.BOTH: self, Role.PREFILL: self.model_copy(update=plain)}
 
     @property
+    def api_keys(self) -> tuple[SecretStr, ...]:
+        return _several(self.api_key)
+
+    @property
+    def key_digests(self) -> list[str]:
+        """Of the API keys and the admin key, which no tenant may have."""
+        keys = *self.api_keys, *_several(self.admin_key)
+        return [key_digest(key.get_secret_value()) for key in keys]
+
+    @property
+    def needs_key(self) -> bool:
+        return self.api_key is not None or self.tenants is not None
+
+    @property
     def on_loopback(self) -> bool:
         return is_loopback(self.host)
 
@@ -157,23 +178,11 @@ class ServeConfig(GroupSettings):
 
     @field_validator("api_key", "admin_key")
     @classmethod
-    def _sendable_key(cls, value: SecretStr | None) -> SecretStr | None:
-        if value is None:
-            return None
-        # A key read from a file or a Kubernetes secret often ends in a newline.
-        key = value.get_secret_value().strip()
-        if not key:
+    def _sendable_keys(cls, value: Any) -> Any:
+        if value == ():
             raise ValueError("is empty; leave it unset to serve without a key")
-        if not (key.isascii() and key.isprintable()):
-            raise ValueError("must be printable ASCII, since it travels in an HTTP header")
-        return SecretStr(key)
-
-    @field_validator("api_key", mode="before")
-    @classmethod
-    def _one_key(cls, value: Any) -> Any:
-        if isinstance(value, list) and len(value) != 1:
-            raise ValueError("several keys are not supported; give one")
-        return value[0] if isinstance(value, list) else value
+        keys = [SecretStr(sendable_key(key.get_secret_value())) for key in _several(value)]
+        return tuple(keys) if len(keys) > 1 else next(iter(keys), None)
 
     @field_validator("allowed_origins", mode="before")
     @classmethod
@@ -220,7 +229,7 @@ class ServeConfig(GroupSettings):
 
     @model_validator(mode="after")
     def _consistent(self) -> Self:
-        if self.admin_key is not None and self.admin_key == self.api_key:
+        if self.admin_key in self.api_keys:
             raise ValueError(
                 "the admin key is the same as the API key, which would make every client an "
                 "admin; choose another, or leave it unset"

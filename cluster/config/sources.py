@@ -97,6 +97,8 @@ def load_model_config(arguments: Mapping[str, Any]) -> ServeConfig:
 
 def with_absolute_paths(config: ServeConfig) -> ServeConfig:
     """The same configuration for processes that run in another folder."""
+    if config.tenants is not None:
+        config = config.model_copy(update={"tenants": _absolute(config.tenants, True)})
     if config.models is not None:
         entries = tuple(
             with_absolute_paths(each).model_dump(exclude_unset=True, exclude=ENDPOINT_SETTINGS)
@@ -159,7 +161,8 @@ def _variables(environment: Mapping[str, str], names: Mapping[str, str]) -> _Sou
     source = _Source()
     for variable, name in names.items():
         if variable in environment:
-            source.add(name, environment[variable], variable)
+            value = environment[variable]
+            source.add(name, value.split(",") if variable == "KVMESH_API_KEY" else value, variable)
     return source
 
 

@@ -46,6 +46,15 @@ def usual_spelling(value: Any) -> Any:
     return _DTYPE_ALIASES.get(name, name)
 
 
+def sendable_key(given: str) -> str:
+    """A key that was read from a file or a Kubernetes secret often ends in a newline."""
+    if not (key := given.strip()):
+        raise ValueError("is empty; leave it unset to serve without a key")
+    if not (key.isascii() and key.isprintable()):
+        raise ValueError("must be printable ASCII, since it travels in an HTTP header")
+    return key
+
+
 def check_showable(text: str) -> None:
     """For a name that goes into replies, logs and terminals."""
     if any(unicodedata.category(each) == "Cc" for each in text):

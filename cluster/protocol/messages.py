@@ -23,6 +23,8 @@ HEARTBEAT_SECONDS = 1.0
 # reply's tokens.
 UNMEASURED_HOST_RATIO = 8.0
 UNMEASURED_REPLY = 128
+# Decoding a token costs one token's prefill, and as much again for each this many of context.
+CONTEXT_PER_PREFILL_TOKEN = 600
 
 ExpertTokens = dict[int, list[int]]  # by layer, then by expert: the tokens routed to it so far
 

@@ -15,6 +15,7 @@ class Grammar(Struct, frozen=True):
     """A constraint on the output, which a gateway has checked."""
 
     source: str  # llguidance's serialised form
+    tenant: str = ""  # each has its own compiled copy, or its speed would tell of another's use
 
 
 class SamplingParams(Struct, frozen=True, omit_defaults=True):
@@ -68,6 +69,7 @@ class GenerateRequest(Struct, frozen=True, omit_defaults=True):
     # After a failed hand-over: any more of the prompt was computed for this request, and is no hit.
     cached_at_most: int | None = None
     adapter: Adapter | None = None  # its digest is in `cache_key` too
+    weight: float = 1.0  # of its tenant, in a group's fair shares
 
     @property
     def shift(self) -> float:
@@ -102,6 +104,13 @@ class TokenScore(Struct, frozen=True, array_like=True):
     top: tuple[tuple[int, float], ...] = ()
 
 
+class Stay(Struct, frozen=True, array_like=True, gc=False):
+    """The seconds before a choice's first token at which its group began each of these."""
+
+    prefill: float
+    pull: float | None = None
+
+
 class Delta(Struct, array_like=True, omit_defaults=True, gc=False):
     """What one choice of a request gained. Lists continue where its previous delta ended."""
 
@@ -116,3 +125,4 @@ class Delta(Struct, array_like=True, omit_defaults=True, gc=False):
     error: str | None = None
     accepted_drafts: int = 0  # of `tokens`, those that were drafted
     rejected_drafts: int = 0  # drafted tokens that were verified, and dropped
+    stay: Stay | None = None  # in a choice's first delta

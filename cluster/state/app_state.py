@@ -148,6 +148,12 @@ class AppState:
             self._put(key, propose().encode(), overwrite=False)
         return value.decode()
 
+    def keep_tenants(self, deployment: str, tenants: bytes) -> None:
+        self._put(f"agreed/{deployment}/tenants", tenants)
+
+    def tenants(self, deployment: str) -> bytes | None:
+        return self._get(f"agreed/{deployment}/tenants")
+
     def report_start_failure(self, part: str, error: BaseException, deployment: str = "") -> None:
         """Leave the reason why a group or gateway could not start, for `kvmesh serve` to show.
 

@@ -55,6 +55,9 @@ class Directory(Protocol):
     async def models(self) -> list[ModelListing]:
         """An endpoint's several models, the oldest first. Cheap enough to call every second."""
 
+    async def keep_tenants(self, deployment: str, tenants: bytes) -> None:
+        """An endpoint's last good list, for a gateway that starts while their file is broken."""
+
     async def adapter_changes(self) -> Mapping[str, AdapterChange]:
         """By name. Likewise cheap, while nothing changes."""
 

@@ -1,9 +1,9 @@
 """Stored responses, in a key-value store that all gateways share. Nothing here imports Ray.
 
-A record rests under its salt's prefix, so that a clear is one call. Before it is written, an
-entry for it is appended to a numbered log, and copied under the hash of its name for readers. Each
-gateway replays the log, so it knows the total size and the oldest records at the cost of what is
-new. A sweep now and then compares that knowledge with the store.
+A record rests under the prefix of its tenant and salt, so that a clear is one call. Before it is
+written, an entry for it is appended to a numbered log, and copied under the hash of its name for
+readers. Each gateway replays the log, so it knows the total size and the oldest records at the
+cost of what is new. A sweep now and then compares that knowledge with the store.
 
 Entries hold no text. A cleared record's entry stays, and counts, until it is the oldest.
 """
@@ -11,7 +11,7 @@ Entries hold no text. A cleared record's entry stays, and counts, until it is th
 import asyncio
 import logging
 import time
-from collections import OrderedDict
+from collections import Counter, OrderedDict
 from collections.abc import Callable, Sequence
 from concurrent.futures import Executor, ThreadPoolExecutor
 from hashlib import sha256
@@ -20,7 +20,7 @@ from typing import Any, Protocol, TypeVar
 
 from msgspec import Struct, msgpack
 
-from kvmesh.cluster.cache.key import CacheScope, WholeTenant
+from kvmesh.cluster.cache.key import CacheKey, CacheScope
 
 log = logging.getLogger(__name__)
 
@@ -39,7 +39,14 @@ _ALL = "all"  # in place of an owner
 class ResponseStore(Protocol):
     """Each method raises `ConnectionError` if the store does not answer within about 2 s."""
 
-    async def put(self, name: str, salt: str | None, record: bytes, began: float = inf) -> None:
+    async def put(
+        self,
+        name: str,
+        salt: str | None,
+        record: bytes,
+        began: float = inf,
+        tenant: str | None = None,
+    ) -> None:
         """`name` is a secret. Raises `ValueError` if the record alone is over the bound.
 
         So it does if the salt was cleared after `began`, the Unix time when its request came.
@@ -78,6 +85,11 @@ class _Entry(Struct, array_like=True, gc=False):
     stored_at: float
 
     @property
+    def tenant(self) -> str:
+        """How `owner` begins."""
+        return self.owner[: self.owner.find(".") + 1]
+
+    @property
     def place(self) -> str:
         return f"{self.owner}/{self.digest}"
 
@@ -93,12 +105,20 @@ class SharedResponses:
         self._writer = ThreadPoolExecutor(1, "kvmesh-responses")  # it alone uses what follows
         self._entries: OrderedDict[str, _Entry] = OrderedDict()  # by digest, the oldest first
         self._bytes = 0
+        self._shares: Counter[str] = Counter()  # by tenant, in bytes
         self._next: int | None = None  # the first entry not yet read; None before the first sweep
 
-    async def put(self, name: str, salt: str | None, record: bytes, began: float = inf) -> None:
+    async def put(
+        self,
+        name: str,
+        salt: str | None,
+        record: bytes,
+        began: float = inf,
+        tenant: str | None = None,
+    ) -> None:
         if len(record) > self._size:
             raise ValueError(f"its {len(record)} bytes are more than the store's {self._size}")
-        digest, owner = _digest(name), _owner(salt)
+        digest, owner = _digest(name), _owner(CacheKey(tenant=tenant, salt=salt))
         await _call(self._writer, _ANSWER_SECONDS, self._put, digest, owner, record, began)
 
     async def get(self, name: str) -> bytes | None:
@@ -109,7 +129,7 @@ class SharedResponses:
         return await _call(self._writer, _ANSWER_SECONDS, self._delete, _digest(name))
 
     async def clear(self, key: CacheScope) -> int:
-        """Delete the records of one key's salt, or with None all. Returns how many."""
+        """Delete a salt's records, a tenant's, or all. Returns how many."""
         return await _call(self._readers, _SCAN_SECONDS, self._clear, key)
 
     async def run(self) -> None:
@@ -137,9 +157,8 @@ class SharedResponses:
         values.put(_NAME + digest, msgpack.encode(entry))
         values.put(_RECORD + entry.place, content)
         # A clear marks and then deletes, so either it takes the record or this sees the mark.
-        if any(
-            float(at) > began for at in values.get([_CLEARED + owner, _CLEARED + _ALL]).values()
-        ):
+        marks = values.get([_CLEARED + each for each in (owner, entry.tenant + _ALL, _ALL)])
+        if any(float(at) > began for at in marks.values()):
             self._drop(entry)
             raise ValueError("the cache was cleared while its request ran")
 
@@ -157,10 +176,14 @@ class SharedResponses:
         return found is not None
 
     def _clear(self, key: CacheScope) -> int:
-        assert not isinstance(key, WholeTenant)
-        owner = _ALL if key is None else _owner(key.salt)
+        if isinstance(key, CacheKey):
+            owner = _owner(key)
+            prefix = f"{owner}/"
+        else:
+            prefix = _tenant_part(key and key.name)
+            owner = prefix + _ALL
         self._values.put(_CLEARED + owner, repr(self._clock()).encode())
-        return self._values.delete_under(_RECORD if key is None else f"{_RECORD}{owner}/")
+        return self._values.delete_under(_RECORD + prefix)
 
     def _sweep(self) -> None:
         """Learn what others have deleted, and delete what is too old or has lost its entry."""
@@ -170,7 +193,7 @@ class SharedResponses:
         numbers = set(map(int, self._values.names(_LOG)))
         entries = [entry for entry in self._entries.values() if entry.number in numbers]
         entries += self._fetch(list(numbers - {entry.number for entry in entries}))
-        self._entries, self._bytes = OrderedDict(), 0
+        self._entries, self._bytes, self._shares = OrderedDict(), 0, Counter()
         for entry in sorted(entries, key=lambda entry: entry.number):
             self._learn(entry)
         self._next = max(logged, max(numbers, default=-1) + 1)
@@ -198,23 +221,32 @@ class SharedResponses:
 
     def _learn(self, entry: _Entry) -> None:
         if replaced := self._entries.pop(entry.digest, None):
-            self._bytes -= replaced.size
+            self._count(replaced, -1)
             self._values.delete(f"{_LOG}{replaced.number}")
         self._entries[entry.digest] = entry
-        self._bytes += entry.size
+        self._count(entry, 1)
 
     def _trim(self) -> None:
         while oldest := next(iter(self._entries.values()), None):
             fits = self._bytes <= self._size and len(self._entries) <= _MOST_RECORDS
-            if fits and not self._expired(oldest.stored_at):
-                return
+            if not self._expired(oldest.stored_at):
+                if fits:
+                    return
+                ((largest, _),) = self._shares.most_common(
+                    1
+                )  # so that no flood costs others theirs
+                oldest = next((e for e in self._entries.values() if e.tenant == largest), oldest)
             self._drop(oldest)
+
+    def _count(self, entry: _Entry, sign: int) -> None:
+        self._bytes += sign * entry.size
+        self._shares[entry.tenant] += sign * (entry.size + self._size // _MOST_RECORDS)
 
     def _drop(self, entry: _Entry) -> None:
         for key in (_RECORD + entry.place, _NAME + entry.digest, f"{_LOG}{entry.number}"):
             self._values.delete(key)
         if known := self._entries.pop(entry.digest, None):
-            self._bytes -= known.size
+            self._count(known, -1)
 
     def _expired(self, stored_at: float) -> bool:
         return self._clock() - stored_at > self._age
@@ -232,5 +264,11 @@ def _digest(name: str) -> str:
     return sha256(name.encode(errors="surrogatepass")).hexdigest()
 
 
-def _owner(salt: str | None) -> str:
-    return "" if salt is None else _digest(f"kvmesh salt {salt}")
+def _owner(key: CacheKey) -> str:
+    return _tenant_part(key.tenant) + (
+        "" if key.salt is None else _digest(f"kvmesh salt {key.salt}")
+    )
+
+
+def _tenant_part(tenant: str | None) -> str:
+    return "" if tenant is None else _digest(f"kvmesh tenant {tenant}")[:32] + "."

@@ -51,11 +51,12 @@ _METAVARS = {
         "ORIGIN...": "allowed_origins",
         "JSON": "hf_overrides default_chat_template_kwargs override_generation_config "
         "speculative_config",
-        "FILE": "chat_template",
+        "FILE": "chat_template tenants",
         "DIR": "download_dir disk_cache",
         "SIZE": "host_cache disk_cache_size response_store_size",
         "SHARE": "gpus_per_rank gpu_memory_utilization",
-        "KEY": "api_key admin_key",
+        "KEY...": "api_key",
+        "KEY": "admin_key",
         "SECONDS": "upscale_delay downscale_delay drain_timeout health_timeout response_store_age",
     }.items()
     for name in names.split()
@@ -75,7 +76,7 @@ _TAKES: dict[str, Takes] = {
     "allowed_origins": "many",
     "lora_modules": "many",
     "models": "many",
-    "api_key": "many",  # as vLLM's does, so that a second key is refused, and not shown
+    "api_key": "many",
     "config": "one",
     "gpu_size": "one",  # of `kvmesh check`
 }
@@ -131,7 +132,7 @@ def settings_of(given: Mapping[str, Any]) -> dict[str, Any]:
                 settings[name] = json.dumps(reduce(_deep_merge, map(json_object, values)))
             except ValueError as error:
                 raise StartupError(f"{flag_name(name)}: {error}") from None
-        elif isinstance(values, list) and (len(values) == 1 or name == "api_key"):
+        elif isinstance(values, list) and len(values) == 1:
             settings[name] = values[-1]
     return settings
 
@@ -222,8 +223,6 @@ def _model_after_a_list(options: list[tuple[str, str, list[str]]]) -> list[str]:
 
 def _written_out(name: str, path: str, values: list[str]) -> list[str]:
     flag = f"--{name.replace('_', '-')}"
-    if name == "api_key" and len(values) > 1:
-        raise StartupError(f"{flag}: several keys are not supported; give one")
     if path and name in _FIELDS and name not in _OBJECTS:
         raise StartupError(f"{flag} takes no JSON object, so it has no key {path!r}")
     if path:

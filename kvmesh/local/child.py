@@ -79,7 +79,7 @@ def local_cluster(
         with child_server(["--config", str(file)], environment, start_timeout) as cluster:
             api_key, admin_key = (
                 key.get_secret_value() if key else None
-                for key in (config.api_key, config.admin_key)
+                for key in (next(iter(config.api_keys), None), config.admin_key)
             )
             made = find_key(cluster.url)
             yield replace(cluster, api_key=api_key, admin_key=made.key if made else admin_key)

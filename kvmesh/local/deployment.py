@@ -38,7 +38,7 @@ _PLACEMENT_SECONDS = 900
 class Deployment:
     def __init__(self, config: ServeConfig, terminal: Terminal, port: SharedPort | None) -> None:
         """A private cluster has a `port` of its own. A joined one is reached through Serve's."""
-        self._made_key = admin_key.new_key() if config.api_key and not config.admin_key else None
+        self._made_key = admin_key.new_key() if config.needs_key and not config.admin_key else None
         if self._made_key:
             config = config.model_copy(update={"admin_key": SecretStr(self._made_key)})
         self._config = config

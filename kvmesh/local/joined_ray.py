@@ -93,7 +93,7 @@ def _deployed_at(app: str) -> bytes | None:
 
 def check_exposure(asked: ServeConfig, found: ServeConfig) -> None:
     """Where Serve was running already it keeps its address, which may be open to the network."""
-    if asked.on_loopback and not found.on_loopback and found.api_key is None:
+    if asked.on_loopback and not found.on_loopback and not found.needs_key:
         raise StartupError(
             f"Ray Serve already listens on {found.host}, not {asked.host}, so other machines could "
             f"use this server; set KVMESH_API_KEY, or pass --host {found.host} to allow that"

@@ -12,6 +12,7 @@ from types import FrameType
 
 from kvmesh.cluster.config.serve import ServeConfig
 from kvmesh.cluster.config.sources import with_absolute_paths
+from kvmesh.cluster.config.tenants import read_tenants
 from kvmesh.cluster.model_files.checkpoint import fetch_metadata
 from kvmesh.cluster.model_files.draft_files import draft_settings, naming_draft
 from kvmesh.local.child import PARENT_VARIABLE
@@ -64,6 +65,8 @@ def serve_until_stopped(config: ServeConfig) -> None:
     terminal, port = Terminal(), None
     if config.address is None:
         prepare_environment()
+        if config.tenants is not None:
+            read_tenants(Path(config.tenants), config.key_digests)
         # An existing cluster's nodes may have ports, folders and hub access that we lack.
         port = SharedPort(config.host, config.port)
         if config.models is None:  # of several, one may fail and the others serve

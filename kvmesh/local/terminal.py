@@ -171,5 +171,5 @@ def _curl_line(config: ServeConfig, model: str) -> str:
         "max_tokens": 64,
     }
     url = shlex.quote(f"{base_url(config)}/v1/chat/completions")
-    key = ' -H "Authorization: Bearer $KVMESH_API_KEY"' if config.api_key else ""
+    key = ' -H "Authorization: Bearer $KVMESH_API_KEY"' if config.needs_key else ""
     return f"curl {url}{key} -H 'Content-Type: application/json' -d {shlex.quote(json.dumps(body))}"

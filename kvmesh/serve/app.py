@@ -95,7 +95,8 @@ def bind(
         **_common(config),
     )(serve.ingress()(GatewayReplica))
     listed = {part: _as_json(each) for part, each in models.items() if part}
-    return gateways.bind(config, _hub_environment(), deployment, port_at, listed, *groups)
+    traces = {name: value for name, value in os.environ.items() if name.startswith("OTEL_")}
+    return gateways.bind(config, _hub_environment() | traces, deployment, port_at, listed, *groups)
 
 
 def parts_of(config: ServeConfig) -> dict[str, ServeConfig]:
@@ -160,9 +161,8 @@ def _common(config: ServeConfig) -> dict[str, Any]:
 
 def _as_json(config: ServeConfig) -> str:
     """For Ray's store, and so without the keys."""
-    return _with_template_text(config).model_dump_json(
-        exclude_unset=True, exclude=ENDPOINT_SETTINGS
-    )
+    whole = _with_template_text(config)
+    return whole.model_dump_json(exclude_unset=True, exclude=ENDPOINT_SETTINGS)
 
 
 def _with_template_text(config: ServeConfig) -> ServeConfig:

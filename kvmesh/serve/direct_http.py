@@ -45,9 +45,14 @@ class DirectHttp:
 
 
 async def _with_request_id(app: ASGIApp, scope: Scope, receive: Receive, send: Send) -> None:
+    if not (value := dict(scope["headers"]).get(_REQUEST_ID)):
+        scope["headers"] = [
+            *scope["headers"],
+            (_REQUEST_ID, value := secrets.token_hex(16).encode()),
+        ]
+
     async def send_with_id(message: Message) -> None:
         if message["type"] == "http.response.start":
-            value = dict(scope["headers"]).get(_REQUEST_ID) or secrets.token_hex(16).encode()
             message["headers"] = [*message.get("headers", ()), (_REQUEST_ID, value)]
         await send(message)
 

@@ -83,6 +83,9 @@ class RayDirectory:
     async def change_adapter(self, name: str, change: AdapterChange | None) -> None:
         await self._call(self._app_state.change_adapter, name, change)
 
+    async def keep_tenants(self, deployment: str, tenants: bytes) -> None:
+        await self._call(self._app_state.keep_tenants, deployment, tenants)
+
     async def groups(self) -> list[GroupListing]:
         return [record.listing for record in await self._call(self._app_state.groups)]
 

@@ -8,6 +8,7 @@ from collections.abc import Mapping
 from functools import partial
 from pathlib import Path
 from typing import Any
+from urllib.parse import quote
 
 from ray import serve
 from ray.exceptions import RayError
@@ -63,12 +64,14 @@ class GatewayReplica:
         self._http: DirectHttp | None = None
         for name, value in environment.items():
             os.environ.setdefault(name, value)
-        configure_logging(config)
+        replica = serve.get_replica_context()
+        name = f"kvmesh_{replica.app_name}_gateway_{replica.replica_id.unique_id}.log"
+        configure_logging(config, scratch_folder().parent / "logs" / "serve" / quote(name, ""))
         # The hub's library reads its settings on import.
         from kvmesh.cluster.state.adapter_copies import find_copy
         from kvmesh.router.gateway import Gateway, StartContext
 
-        self._app = serve.get_replica_context().app_name
+        self._app = replica.app_name
         app_state = AppState(self._app)
         if port_at is None:
             config = await asyncio.to_thread(with_serve_address, config)
@@ -77,7 +80,8 @@ class GatewayReplica:
         try:
             agree = partial(app_state.agree, deployment)
             found = await directory.groups()
-            context = StartContext(deployment, scratch_folder(), found, agree, find_copy)
+            tenants = await asyncio.to_thread(app_state.tenants, deployment)
+            context = StartContext(deployment, scratch_folder(), found, agree, find_copy, tenants)
             self._gateway = await asyncio.to_thread(Gateway, config, directory, context)
             listener = await asyncio.to_thread(shared_port.take, port_at) if port_at else None
         except Exception as error:

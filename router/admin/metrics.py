@@ -12,6 +12,7 @@ from msgspec import Struct
 from prometheus_client import CollectorRegistry, Metric, generate_latest
 
 from kvmesh.cluster.protocol.messages import GroupState
+from kvmesh.cluster.version import VERSION
 from kvmesh.router.admin.gateway_metrics import GatewayMetrics
 from kvmesh.router.admin.views import GroupView, group_views
 from kvmesh.router.fleet import Fleet
@@ -32,6 +33,9 @@ class MetricFamily(Struct, array_like=True):
 
 
 _HELP = {
+    "build_info": "1, with kvmesh's version as a label.",
+    "model_info": "1, with the version of the model that new requests go to as a label.",
+    "tenants_broken": "1 while the tenants' file cannot be used, and its last good version is.",
     "groups": "Groups, by state.",
     "model_failed": "1 while a model, or its latest update, cannot start.",
     "adapters": "Adapters that requests can name.",
@@ -74,7 +78,7 @@ def _family(name: str, value: float, **labels: str) -> MetricFamily:
     kind = "counter" if name.endswith("_total") else "gauge"
     full = f"kvmesh_{name}"
     return MetricFamily(
-        full.removesuffix("_total"), kind, _HELP[name], [MetricSample(full, labels, value)]
+        full.removesuffix("_total"), kind, _HELP[name], [MetricSample(full, labels, float(value))]
     )
 
 
@@ -102,9 +106,10 @@ def _labelled(families: list[MetricFamily], **labels: str) -> list[MetricFamily]
 
 
 def gateway_families(
-    gateway: str, counted: GatewayMetrics, hosts: Iterable[ModelHost]
+    gateway: str, counted: GatewayMetrics, hosts: Iterable[ModelHost], tenants_broken: bool
 ) -> list[MetricFamily]:
     families = _collected(counted.registry)
+    families += _family("build_info", 1, version=VERSION), _family("tenants_broken", tenants_broken)
     for host in _named(hosts):
         families += _labelled(_fleet_families(host.fleet), model=host.names[0])
     return _labelled(families, gateway=gateway)
@@ -139,6 +144,8 @@ def model_families(hosts: Iterable[ModelHost]) -> Iterator[MetricFamily]:
             _family("adapters", len(host.adapters)),
             *_group_families(group_views(host)),
         ]
+        if version := host.fleet.registry.serving():
+            families.append(_family("model_info", 1, system_fingerprint=version))
         yield from _labelled(families, model=host.names[0])
 
 

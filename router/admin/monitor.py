@@ -30,11 +30,13 @@ from kvmesh.router.admin.metrics import (
     model_families,
 )
 from kvmesh.router.admin.notices import News, Notices
+from kvmesh.router.admin.usage import UsageView, usage_view
 from kvmesh.router.admin.views import ClusterView, cluster_view
 from kvmesh.router.fleet.discovery import DIRECTORY_TIMEOUT
 from kvmesh.router.fleet.journal import RECENT, ClusterEvent, Routing
 from kvmesh.router.hosting.host import ModelHost
 from kvmesh.router.hosting.hosts import Hosts
+from kvmesh.router.http.tenants import Statements, Tenants
 
 log = logging.getLogger(__name__)
 
@@ -45,6 +47,7 @@ class GatewayReport(Struct):
     families: list[MetricFamily]
     models: dict[str, ModelReport]  # by their listings' ids
     news: News
+    statements: Statements
 
 
 class Overview(Struct):
@@ -53,6 +56,7 @@ class Overview(Struct):
     time: float
     cluster: ClusterView
     gateways: int
+    usage: UsageView | None  # None without a tenants' file
     hints: list[str] = []
     history: list[Point] = []
     prefixes: list[PrefixView] = []
@@ -69,7 +73,9 @@ class Monitor:
         hosts: Hosts,
         counted: GatewayMetrics,
         notices: Notices,
+        tenants: Tenants,
     ) -> None:
+        self._tenants, self._shows_usage = tenants, config.tenants is not None
         self._gateway = gateway
         self._alone = config.gateways == 1
         self._directory = directory
@@ -93,20 +99,26 @@ class Monitor:
         return cluster_view(self._gateway, self._hosts.current(), only)
 
     def metrics(self) -> bytes:
-        hosts, families = self._hosts.current(), self._families()
-        families += (family for report in self._others for family in report.families)
-        families += model_families(hosts)
-        return exposition(families) + expert_exposition(hosts)
+        hosts = self._hosts.current()
+        return exposition([*self._all_families(), *model_families(hosts)]) + expert_exposition(
+            hosts
+        )
+
+    def usage(self) -> UsageView:
+        return usage_view(self._tenants, self._all_families())
 
     def overview(self, host: ModelHost | None) -> Overview:
-        overview = Overview(time.time(), self.cluster(host), 1 + len(self._others))
+        usage = self.usage() if self._shows_usage else None
+        overview = Overview(time.time(), self.cluster(host), 1 + len(self._others), usage)
+        if problem := self._tenants.problem:
+            overview.hints.append(f"The last good list of tenants is in use: {problem}.")
         if host is None:
             return overview
         fleet, others = host.fleet, self._reports_on(host)
         routings = [*fleet.journal.routings, *(r for other in others for r in other.routings)]
         events = [*fleet.journal.events, *(event for other in others for event in other.events)]
         charts = self._charts.get(host.listing.id) or Charts()
-        overview.hints = hints(
+        overview.hints += hints(
             fleet.config,
             overview.cluster,
             preemptions=sum(work.preemptions for work in charts.work),
@@ -119,7 +131,11 @@ class Monitor:
         return overview
 
     def _families(self) -> list[MetricFamily]:
-        return gateway_families(self._gateway, self._counted, self._hosts.current())
+        broken = self._tenants.problem is not None
+        return gateway_families(self._gateway, self._counted, self._hosts.current(), broken)
+
+    def _all_families(self) -> list[MetricFamily]:
+        return [*self._families(), *(each for report in self._others for each in report.families)]
 
     def _reports_on(self, host: ModelHost) -> list[ModelReport]:
         return [found for other in self._others if (found := other.models.get(host.listing.id))]
@@ -135,13 +151,17 @@ class Monitor:
         failing = False
         while True:
             models = {host.listing.id: ModelReport.of(host.fleet) for host in self._hosts.current()}
-            report = GatewayReport(self._families(), models, self._notices.news())
+            report = GatewayReport(
+                self._families(), models, self._notices.news(), self._tenants.statements()
+            )
             try:
                 async with asyncio.timeout(DIRECTORY_TIMEOUT):
                     others = await self._directory.exchange(self._gateway, msgpack.encode(report))
                 self._others = [
                     msgpack.decode(other, type=GatewayReport) for other in others.values()
                 ]
+                statements = (other.statements for other in self._others)
+                self._tenants.hear(dict(zip(others, statements, strict=True)))
                 await self._notices.hear(report.news, [other.news for other in self._others])
                 failing = False
             except Exception as error:  # Ray's errors, or the report of another version

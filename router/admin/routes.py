@@ -12,14 +12,18 @@ from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4
 from pydantic import BaseModel, ConfigDict, Field
 
 from kvmesh.cluster.cache.identity import CacheBlockId
-from kvmesh.cluster.cache.key import CacheKey
+from kvmesh.cluster.cache.key import CacheKey, CacheScope, WholeTenant
 from kvmesh.cluster.config.roles import Role
+from kvmesh.cluster.config.serve import ServeConfig
+from kvmesh.cluster.config.tenants import DEFAULT_NAME, cache_name
 from kvmesh.cluster.errors import RequestError
 from kvmesh.cluster.index import Location, Prompt, encode_snapshot
 from kvmesh.cluster.state.response_store import SharedResponses
+from kvmesh.cluster.version import VERSION
 from kvmesh.router.admin.clearing import clear
 from kvmesh.router.admin.monitor import Monitor
 from kvmesh.router.admin.notices import CacheCleared, Notices
+from kvmesh.router.admin.usage import UsageView
 from kvmesh.router.admin.views import ClusterView
 from kvmesh.router.api.model import PromptBody
 from kvmesh.router.hosting.host import ModelHost, ModelState
@@ -49,9 +53,20 @@ class ClearRequest(BaseModel):
     # A misspelt field must not read as absent, which would clear everyone's blocks.
     model_config = ConfigDict(extra="forbid")
 
+    tenant: str = Field(
+        default=DEFAULT_NAME, description="Alone, it takes all that tenant's salts."
+    )
     cache_salt: str | None = Field(
         default=None, description="Null is the blocks with no salt. Without it, all blocks go."
     )
+
+
+class MatchRequest(PromptBody):
+    tenant: str | None = None
+
+
+class Version(Struct):
+    version: str
 
 
 class Health(Struct):
@@ -85,11 +100,13 @@ class ClearedSpans(Struct):
 class AdminRoutes:
     def __init__(
         self,
+        config: ServeConfig,
         catalog: Catalog[ModelHost],
         monitor: Monitor,
         responses: SharedResponses,
         notices: Notices,
     ) -> None:
+        self._has_tenants = config.tenants is not None
         self._catalog = catalog
         self._monitor = monitor
         self._responses = responses
@@ -103,9 +120,11 @@ class AdminRoutes:
             )
 
         add("/health", self.health, None, Health)
+        add("/version", self.version, None, Version)
+        add("/admin/usage", self.usage, None, UsageView)
         add("/admin/cluster", self.cluster, None, ClusterView)
         add("/admin/index", self.index, None, dict)
-        add("/admin/match", self.match, PromptBody, Matches)
+        add("/admin/match", self.match, MatchRequest, Matches)
         add("/admin/locate", self.locate, CacheBlockId, Locations)
         add("/admin/scale", self.scale, ScaleRequest, ScaleRequest)
         add("/admin/cache/clear", self.clear, ClearRequest, ClearedSpans)
@@ -119,6 +138,14 @@ class AdminRoutes:
         states = {host.state for host in self._catalog.models()} or {ModelState.STARTING}
         best = next(state for state in ModelState if state in states)
         return _json(Health(best), 200 if best in (ModelState.READY, ModelState.RESTING) else 503)
+
+    async def version(self) -> Response:
+        """The release of kvmesh."""
+        return _json(Version(VERSION))
+
+    async def usage(self) -> Response:
+        """Each tenant's requests and tokens, since the gateways that now run were started."""
+        return _json(self._monitor.usage())
 
     async def metrics(self) -> Response:
         """Prometheus text for the whole cluster."""
@@ -144,16 +171,16 @@ class AdminRoutes:
 
     async def match(self, request: Request) -> Response:
         """Which groups hold how much of a `prompt` or of `messages`, longest first."""
-        body = await read_body(request, PromptBody)
+        body = await read_body(request, MatchRequest)
         name = self._known(body.model)
         target, registry = self._catalog.target(name), self._catalog.model(name).fleet.registry
-        builder = target.service.prompts
+        builder, key = target.service.prompts, body.cache_key(cache_name(body.tenant))
         tokens = await off_loop_if(
             request.state.large,
-            lambda: builder.tokens(body.source(), body.cache_key, body.add_special_tokens),
+            lambda: builder.tokens(body.source(), key, body.add_special_tokens),
         )
         digest = target.adapter.digest if target.adapter else None
-        prompt = Prompt(tokens, body.cache_key.under(digest))
+        prompt = Prompt(tokens, key.under(digest))
         found = registry.index.match(prompt)
         matches = []
         for group in sorted(found, key=lambda group: -found[group].matched_len):
@@ -193,12 +220,26 @@ class AdminRoutes:
         return _json(given)
 
     async def clear(self, request: Request) -> Response:
-        """Drop blocks in every tier, and stored responses, for one `cache_salt` or for all."""
+        """Drop blocks in every tier, and stored responses, for a tenant, a salt or all."""
         body = await read_body(request, ClearRequest) if await request.body() else ClearRequest()
-        key = CacheKey(salt=body.cache_salt) if "cache_salt" in body.model_fields_set else None
+        key = self._scope(body)
         await self._notices.give(CacheCleared(key))  # first, or one could send a group old work
         fleets = [host.fleet for host in self._catalog.models()]
         return _json(ClearedSpans(await clear(fleets, self._responses, key)))
+
+    def _scope(self, body: ClearRequest) -> CacheScope:
+        named, tenant = "tenant" in body.model_fields_set, cache_name(body.tenant)
+        if "cache_salt" in body.model_fields_set:
+            if self._has_tenants and not named:
+                raise RequestError("Say whose salt it is, with 'tenant'.", param="tenant")
+            return CacheKey(tenant=tenant, salt=body.cache_salt)
+        if named and tenant is None:
+            raise RequestError(
+                "The default tenant's blocks are known only by their salts. "
+                "Give a 'cache_salt', or clear everything.",
+                param="cache_salt",
+            )
+        return None if tenant is None else WholeTenant(tenant)
 
     def _known(self, name: str | None) -> str | None:
         """A lone model is meant by any name that is none of its adapters'."""

@@ -18,6 +18,7 @@ from kvmesh.router.api.model import (
 from kvmesh.router.api.openai.logprobs import TokenNamer
 from kvmesh.router.http.body import off_loop_if, read_body
 from kvmesh.router.http.errors import json_response
+from kvmesh.router.http.trail import trail
 from kvmesh.router.pipeline.catalog import Catalog, Offer
 from kvmesh.router.pipeline.left_out import LeftOut
 from kvmesh.router.pipeline.prompts import check_ids
@@ -40,10 +41,10 @@ class ModelEndpoints:
     async def tokenize(self, request: Request) -> Response:
         body = await read_body(request, TokenizeRequest)
         service = self._service_of(body.model)
-        context = _context_length(service)
+        context, key = _context_length(service), body.cache_key(trail().tenant.cache_name)
 
         def answer() -> Response:
-            tokens = service.prompts.tokens(body.source(), body.cache_key, body.add_special_tokens)
+            tokens = service.prompts.tokens(body.source(), key, body.add_special_tokens)
             namer = TokenNamer(service.prompts.tokenizer)
             names = list(map(namer.name, tokens)) if body.return_token_strs else None
             return json_response(Tokenized(len(tokens), context, tokens, names))
@@ -62,9 +63,10 @@ class ModelEndpoints:
     async def count_tokens(self, request: Request) -> Response:
         body = await read_body(request, CountTokensRequest)
         service = self._service_of(body.model)
+        key = body.cache_key(trail().tenant.cache_name)
 
         def count() -> int:
-            return len(service.prompts.tokens(body.conversation(LeftOut()), body.cache_key))
+            return len(service.prompts.tokens(body.conversation(LeftOut()), key))
 
         return json_response(TokenCount(await off_loop_if(request.state.large, count)))
 

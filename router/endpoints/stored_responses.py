@@ -30,6 +30,7 @@ from kvmesh.router.api.openai.responses_objects import (
 from kvmesh.router.http import limits
 from kvmesh.router.http.body import Body, off_loop_if
 from kvmesh.router.http.errors import json_response
+from kvmesh.router.http.trail import trail
 
 log = logging.getLogger(__name__)
 
@@ -44,6 +45,7 @@ class _Record(Struct):
     format: int
     salt: str | None
     content: Raw  # JSON
+    tenant: str | None = None
 
 
 class _Output(Struct):
@@ -92,7 +94,8 @@ class StoredResponses:
     async def delete_response(self, request: Request) -> Response:
         name, found = request.path_params["response_id"], []
         if self._store and RESPONSE_ID.fullmatch(name):
-            found = [await _reached(self._store.delete(key)) for key in (_HISTORY + name, name)]
+            own = [kind + name for kind in (_HISTORY, "") if await self._read(name, kind)]
+            found = [await _reached(self._store.delete(key)) for key in own]
         if not any(found):
             raise _unknown("Response", name, None)
         return json_response(DeletedResponse(name, deleted=True))
@@ -100,20 +103,20 @@ class StoredResponses:
     async def _keep(self, turn: ResponsesTurn, response: ResponseObject) -> bool:
         """False if the store would not take it. The reply is good all the same."""
         assert self._store is not None
-        name, salt = response.id, turn.body.cache_salt
+        name, salt, tenant = response.id, turn.body.cache_salt, trail().tenant.cache_name
 
         def records() -> dict[str, bytes]:
             said = _ITEMS.validate_python(msgspec.to_builtins(response.output))
             history = msgspec.json.encode([*turn.earlier, *turn.given, *said], enc_hook=_as_given)
             contents = {_HISTORY + name: history, name: msgspec.json.encode(response)}
             return {
-                key: msgspec.json.encode(_Record(_FORMAT, salt, Raw(content)))
+                key: msgspec.json.encode(_Record(_FORMAT, salt, Raw(content), tenant))
                 for key, content in contents.items()
             }
 
         try:
             for key, record in (await asyncio.to_thread(records)).items():
-                await self._store.put(key, salt, record, turn.began)
+                await self._store.put(key, salt, record, turn.began, tenant)
         except (ConnectionError, ValueError) as error:
             log.warning("a response was not stored: %s", error)
             return False
@@ -124,7 +127,8 @@ class StoredResponses:
             return None
         data = await _reached(self._store.get(kind + name))
         record = msgspec.json.decode(data, type=_Record) if data else None
-        return record if record and record.format == _FORMAT else None
+        own = record and (record.format, record.tenant) == (_FORMAT, trail().tenant.cache_name)
+        return record if own else None
 
     async def _resolved(self, given: Sequence[InputItem], salt: str | None) -> list[InputItem]:
         """An item's id names the response that made it."""

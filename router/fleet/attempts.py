@@ -6,12 +6,13 @@ from dataclasses import dataclass, field
 from kvmesh.cluster.cache.key import CacheScope, covers
 from kvmesh.cluster.index import Prompt
 from kvmesh.cluster.model_files.served_model import ServedModel
-from kvmesh.cluster.protocol.request import Deadline
+from kvmesh.cluster.protocol.request import Deadline, Stay
 from kvmesh.router.fleet.generation import LiveGeneration
 from kvmesh.router.fleet.group_registry import Member
 from kvmesh.router.fleet.handovers import Handover
 from kvmesh.router.fleet.health import RequestHealth
 from kvmesh.router.fleet.journal import Routing
+from kvmesh.router.http.trail import Trail
 from kvmesh.router.routing import Decision, Flight
 from kvmesh.router.routing.targets import LAST_RESORT
 
@@ -24,6 +25,7 @@ class Active:
     model: ServedModel  # that began it
     clears: Set[CacheScope]  # since its request came
     began: float  # from when its first token's target counts
+    trail: Trail
     health: RequestHealth = field(default_factory=RequestHealth)
     attempts: int = 0
     attempt: "Attempt | None" = None
@@ -64,6 +66,30 @@ class Attempt:
     routing: Routing
     sent_at: float
     prompt: Prompt  # with any output that it came with
-    heard: bool = False
+    heard_at: float | None = None
     migrating: bool = False
     reviewed_at: float = 0.0  # when another group was last sought for it
+
+    @property
+    def heard(self) -> bool:
+        return self.heard_at is not None
+
+    def hear(self, stay: Stay | None, now: float) -> None:
+        """Its first delta has come."""
+        trail, group, self.heard_at = self.active.trail, self.member.id, now
+        started = max(self.sent_at, now - stay.prefill) if stay else now
+        trail.phase("queue", self.sent_at, started, group)
+        if stay is None:
+            return
+        if stay.pull is not None:
+            trail.phase("pull", max(self.sent_at, now - stay.pull), started, group)
+        trail.phase("prefill", started, now, group)
+        if trail.first_token_at is None:
+            trail.first_token_at = now
+            trail.queued = started - self.active.generation.arrived
+
+    def leave(self, now: float) -> None:
+        name, began = (
+            ("queue", self.sent_at) if self.heard_at is None else ("decode", self.heard_at)
+        )
+        self.active.trail.phase(name, began, now, self.member.id)

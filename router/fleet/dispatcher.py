@@ -12,6 +12,7 @@ from kvmesh.cluster.protocol.request import Delta, Finish, GenerateRequest
 from kvmesh.router.backend import ModelLimits, Superseded
 from kvmesh.router.fleet.attempts import Active, Attempt
 from kvmesh.router.fleet.clear_tracker import ClearTracker
+from kvmesh.router.fleet.fair_admission import FairAdmission
 from kvmesh.router.fleet.generation import LiveGeneration
 from kvmesh.router.fleet.group_registry import GroupRegistry, Member
 from kvmesh.router.fleet.handovers import Handovers
@@ -19,7 +20,8 @@ from kvmesh.router.fleet.journal import EventKind, Journal
 from kvmesh.router.fleet.placement import Placement
 from kvmesh.router.fleet.rebalancing import Rebalancing
 from kvmesh.router.fleet.request_metrics import RequestMetrics
-from kvmesh.router.fleet.wait_queue import STOPPING, WAIT_SECONDS, WaitQueue
+from kvmesh.router.fleet.wait_queue import STOPPING, WAIT_SECONDS, WaitQueue, too_late
+from kvmesh.router.http.trail import trail
 from kvmesh.router.routing import Decision, Fallback, Split
 
 log = logging.getLogger(__name__)
@@ -41,6 +43,7 @@ class Dispatcher:
         self._wait_queue = WaitQueue(config, registry, metrics, clock)
         self._registry = registry
         self._router = registry.router
+        self._fair = FairAdmission(config, registry.router)
         self._journal = journal
         self._metrics = metrics
         self._clears = clears
@@ -70,7 +73,7 @@ class Dispatcher:
 
     async def limits(self, version: str | None = None) -> ModelLimits:
         if ready := self._registry.ready(version or self._registry.serving()):
-            self._wait_queue.admit(ready)
+            self._admit(trail().tenant.cache_name, ready, self._wait_queue.refusal(ready))
         while version not in self._limits:
             await self._wait_queue.wait_for_group()
         return self._limits[version]
@@ -80,27 +83,28 @@ class Dispatcher:
     ) -> LiveGeneration:
         if self._ready_for(version):
             return self.start(request, admitted, version)
-        arrived = self._clock.monotonic()
         while not self._ready_for(version):
             await self._wait_queue.wait_for_group()
         # It is admitted already. Its deadline counts from now, or all would be refused after it.
-        generation = self.start(request, True, version)
-        generation.arrived = arrived
-        return generation
+        return self.start(request, True, version)
 
     def start(
         self, request: GenerateRequest, admitted: bool = False, version: str | None = None
     ) -> LiveGeneration:
         """As `generate`, when some group is ready."""
-        wait_queue, among = self._wait_queue, self._ready_for(version)
-        among = (wait_queue.with_room(among) or among) if admitted else wait_queue.admit(among)
+        ready, tenant = self._ready_for(version), request.cache_key.tenant
+        passes = not admitted and self._admit(tenant, ready, self._wait_queue.refusal(ready))
+        among = ready if passes else self._wait_queue.with_room(ready) or ready
         model, now = among[0].info.model, self._clock.monotonic()
-        generation = LiveGeneration(request, model.version, now, self._cancelled, self._closed)
-        active = Active(generation, model, self._clears.current(), now)
-        split = self._placement.route(active, among)
+        arrived = now - trail().waited
+        generation = LiveGeneration(request, model.version, arrived, self._cancelled, self._closed)
+        active = Active(generation, model, self._clears.current(), now, trail())
+        split = self._placement.route(active, among, passes)
         if not admitted and (split.prefill or split.decode).too_late and split.decode.too_late:
-            raise wait_queue.too_late(min(each.late for each in split.decode.candidates))
+            self._admit(tenant, ready, too_late(min(each.late for each in split.decode.candidates)))
+            split = self._placement.route(active, ready, passes=True)
         self._placement.send(active, split)
+        self._fair.admitted(active, (split.prefill or split.decode).new_tokens)
         self._active[generation] = active
         return generation
 
@@ -110,6 +114,14 @@ class Dispatcher:
         self._suspects.clear()
         for active in list(self._active.values()):
             self._fail(active, STOPPING)
+
+    def _admit(
+        self, tenant: str | None, ready: list[Member], refusal: tuple[str, float] | None
+    ) -> bool:
+        """Whether it passes a `refusal`, as its tenant is within its share. Else raises it."""
+        if refusal and not self._fair.within_share(tenant, ready, self._clock.monotonic()):
+            raise self._wait_queue.overloaded(*refusal)
+        return refusal is not None
 
     def _ready_for(self, version: str | None) -> list[Member]:
         members = self._registry.ready(version or self._registry.serving())
@@ -202,7 +214,8 @@ class Dispatcher:
             self._release_suspect(member, suspect)
 
     def _first_delta(self, attempt: Attempt, delta: Delta, now: float) -> None:
-        attempt.heard = True
+        attempt.hear(delta.stay, now)
+        self._fair.started(attempt.active)
         self._router.prefilled(attempt.flight)
         if attempt.member.listing.role is Role.BOTH:
             self._end_handover(attempt.active)
@@ -212,6 +225,7 @@ class Dispatcher:
         attempt.routing.first_token = now - attempt.sent_at
         generation = attempt.active.generation
         if generation.first_token_at is None:
+            attempt.routing.first_token = now - generation.arrived
             self._metrics.first_token(now - generation.arrived)
             self._journal.first_token(now - generation.arrived)
 
@@ -285,6 +299,7 @@ class Dispatcher:
         for active in displaced:
             among = [member for member in ready if self._may_continue(active, member)]
             if among:
+                active.trail.phase("failover", active.displaced_at, now)
                 self._placement.send(active, self._placement.route(active, among))
             elif ready and not self._expects(active.model):
                 self._fail(active, "the version of the model that began this reply is gone")
@@ -314,6 +329,7 @@ class Dispatcher:
     def _finish(self, active: Active, outcome: str) -> None:
         self._placement.detach(active, outcome)
         self._end_handover(active)
+        self._fair.started(active)
         del self._active[active.generation]
 
     def _fail(self, active: Active, message: str) -> None:
@@ -325,6 +341,7 @@ class Dispatcher:
         attempt = active.attempt
         self._placement.withdraw(active, outcome)
         self._end_handover(active)
+        self._fair.started(active)
         del self._active[active.generation]
         if attempt is not None:
             self._release_suspect(attempt.member, active)
@@ -343,16 +360,3 @@ class Dispatcher:
         if active := self._active.get(generation):
             self._drop(active, "cancelled")
         self._metrics.ended(generation, self._clock.monotonic())
-        log.log(
-            logging.WARNING if generation.error else logging.INFO,
-            "generation ended: %s",
-            generation.error or generation.outcome,
-            extra={
-                "request_id": generation.request.request_id,
-                "group": generation.group,
-                **({"prefill_group": generation.prefill_group} if generation.prefill_group else {}),
-                "prompt_tokens": len(generation.request.prompt),
-                "cached_tokens": generation.cached_tokens,
-                "output_tokens": generation.output_tokens,
-            },
-        )

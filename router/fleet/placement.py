@@ -26,13 +26,24 @@ class Placement:
         self._registry, self._router = registry, registry.router
         self._journal, self._handovers, self._clock = journal, handovers, clock
 
-    def route(self, active: Active, among: list[Member]) -> Split:
+    def route(self, active: Active, among: list[Member], passes: bool = False) -> Split:
+        """If it `passes`, the groups will serve it ahead of what waits there."""
+        began = self._clock.monotonic()
+        split = self._choose(active, among, passes)
+        active.trail.phase("routing", began, self._clock.monotonic(), split.decode.group)
+        return split
+
+    def _choose(self, active: Active, among: list[Member], passes: bool) -> Split:
         generation = active.generation
         request, tokens = generation.request, generation.known_tokens()
         prompt, spare = Prompt(tokens, request.cache_key), max(request.shift, 0.0)
         among = [member for member in among if member.takes(request.adapter)] or among
         among = [member for member in among if not member.quiet] or among
-        if active.may_split and (split := self._handovers.plan(request, prompt, among, spare)):
+        if (
+            active.may_split
+            and not passes
+            and (split := self._handovers.plan(request, prompt, among, spare))
+        ):
             return split
         decision = self._router.route(
             prompt,
@@ -41,6 +52,7 @@ class Placement:
             choices=len(generation.unfinished),
             reuse=not generation.scores_prompt,
             spare=spare,
+            passes=passes,
         )
         return Split(decision)
 
@@ -80,6 +92,7 @@ class Placement:
         attempt, active.attempt = active.attempt, None
         if attempt is not None:
             del self.attempts[attempt.member][attempt.wire_id]
+            attempt.leave(self._clock.monotonic())
             self.migrations.end(attempt)
             self._router.finished(attempt.flight)
             attempt.routing.outcome = outcome

@@ -6,7 +6,7 @@ from kvmesh.router.fleet.generation import LiveGeneration
 from kvmesh.router.routing import Fallback
 
 _TOKEN_BUCKETS = (0.0025, 0.005, 0.01, 0.015, 0.02, 0.03, 0.05, 0.075, 0.1, 0.2, 0.5, 1, 2.5)
-_FIRST_TOKEN_BUCKETS = (0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 0.75, 1, 2, 4, 8, 15, 30, 60, 300)
+WAIT_BUCKETS = (0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 0.75, 1, 2, 4, 8, 15, 30, 60, 300)
 _REQUEST_BUCKETS = (0.1, 0.25, 0.5, 1, 2.5, 5, 10, 20, 40, 60, 120, 300, 600, 1800)
 
 
@@ -35,7 +35,7 @@ class RequestMetrics:
         self._cached = self._counter("cached_tokens", "Prompt tokens reused, as in usage.")
         self._output = self._counter("generation_tokens", "Output tokens, as in usage.")
         self._first_token = self._histogram(
-            "time_to_first_token_seconds", "From admission to first token.", _FIRST_TOKEN_BUCKETS
+            "time_to_first_token_seconds", "From admission to first token.", WAIT_BUCKETS
         )
         self._per_token = self._histogram(
             "time_per_output_token_seconds", "A request's mean time between tokens.", _TOKEN_BUCKETS

@@ -2,16 +2,22 @@
 
 import asyncio
 import math
+from collections import Counter
 
 from kvmesh.cluster.clock import Clock
 from kvmesh.cluster.config.serve import ServeConfig
 from kvmesh.cluster.errors import RequestError
 from kvmesh.router.fleet.group_registry import GroupRegistry, Member
 from kvmesh.router.fleet.request_metrics import RequestMetrics
+from kvmesh.router.http.trail import trail
 
 WAIT_SECONDS = 900.0  # for a group: enough to add a node and load a large model
 STOPPING = "the gateway is stopping"
 _RETRY_AFTER = (1, 30)  # seconds, the least and the most
+
+
+def too_late(seconds: float) -> tuple[str, float]:
+    return f"every group is {seconds:.1f} s or more behind", seconds
 
 
 class WaitQueue:
@@ -25,6 +31,7 @@ class WaitQueue:
         self._metrics = metrics
         self._clock = clock
         self._waiters: dict[asyncio.Future[None], float] = {}  # and since when each waits
+        self._tenants: Counter[str] = Counter()  # of the waiters
         self._closed = False
 
     @property
@@ -35,33 +42,35 @@ class WaitQueue:
         bound, router = self._config.max_waiting, self._registry.router
         return [m for m in members if router.requests(m.id) < m.info.max_num_seqs + bound]
 
-    def admit(self, members: list[Member]) -> list[Member]:
-        """Those with room in their queues. Raises if none has any, or all are far behind."""
+    def refusal(self, members: list[Member]) -> tuple[str, float] | None:
+        """If none has room in its queue, or all are far behind: for `overloaded`."""
         if with_room := self.with_room(members):
             overdue = min(member.load.backlog.overdue for member in with_room)
-            if overdue and overdue > self._registry.router.targets().most_late:
-                raise self.too_late(overdue)
-            return with_room
+            late = overdue and overdue > self._registry.router.targets().most_late
+            return too_late(overdue) if late else None
         backlog = min(m.load.queued_tokens / (m.load.rates.prefill or math.inf) for m in members)
-        raise self._overloaded("every group's queue is full", backlog)
-
-    def too_late(self, seconds: float) -> RequestError:
-        return self._overloaded(f"every group is {seconds:.1f} s or more behind", seconds)
+        return "every group's queue is full", backlog
 
     async def wait_for_group(self) -> None:
         if self._closed:
             raise self._unavailable(STOPPING)
-        # As many may wait as the first group to arrive would admit.
-        if len(self._waiters) >= self._config.max_num_seqs + self._config.max_waiting:
-            raise self._overloaded("too many requests are waiting for a group to start", 10)
+        # As many may wait as the first group to arrive would admit, and each tenant its part.
+        seen, most = trail(), self._config.max_num_seqs + self._config.max_waiting
+        tenant, tenants = seen.tenant.name, self._tenants
+        if len(self._waiters) >= most and tenants[tenant] * len(tenants.keys() | {tenant}) >= most:
+            raise self.overloaded("too many requests are waiting for a group to start", 10)
         waiter: asyncio.Future[None] = asyncio.get_running_loop().create_future()
         if not self._waiters:
             self._registry.poll_soon()
-        self._waiters[waiter] = self._clock.monotonic()
+        self._waiters[waiter] = since = self._clock.monotonic()
+        self._tenants[tenant] += 1
         try:
             await waiter
         finally:
             del self._waiters[waiter]
+            self._tenants -= Counter([tenant])
+            seen.waited += self._clock.monotonic() - since
+            seen.phase("queue", since, self._clock.monotonic())
 
     def review(self) -> None:
         """Let in whoever waits, if a group is ready, or give up on them."""
@@ -90,7 +99,7 @@ class WaitQueue:
             return f"none became ready within {WAIT_SECONDS:g} s"
         return None
 
-    def _overloaded(self, cause: str, seconds: float) -> RequestError:
+    def overloaded(self, cause: str, seconds: float) -> RequestError:
         self._metrics.refused("overloaded")
         least, most = _RETRY_AFTER
         return RequestError(

@@ -122,20 +122,20 @@ class GrammarCompiler:
         self._timeout = timeout
         self._lock = threading.Lock()
         self._markers: Mapping[str, int] | None = None
-        self._jobs: LRUCache[str, Future[Grammar]] = LRUCache(_CACHED_GRAMMARS)
+        self._jobs: LRUCache[tuple[str, str], Future[Grammar]] = LRUCache(_CACHED_GRAMMARS)
         self._pool = ThreadPoolExecutor(_CHECKERS, "grammar-compile")
         self._idle: list[Checker] = []
 
-    def compile(self, rule: Rule, param: str) -> Grammar:
+    def compile(self, rule: Rule, param: str, tenant: str = "") -> Grammar:
         """Blocks. Raises `RequestError`, which names `param` as the field at fault."""
         schemas: list[Json] = []
         try:
             draft = _Draft(rule, self._load_markers())
             text, schemas = draft.text(), draft.schemas
-            spec = self._spec(text)
+            spec = self._spec(text, tenant)
             if wait([spec], 2 * self._timeout).not_done:
                 spec.cancel()  # only if it has not begun; one that has ends within the timeout
-            return spec.result()
+            return Grammar(spec.result().source, tenant)
         except CancelledError:
             message = "the server is busy compiling other grammars"
             raise RequestError(message, param=param, status=503, retry_after=1) from None
@@ -152,12 +152,12 @@ class GrammarCompiler:
                 self._markers = self._idle[0].markers
             return self._markers
 
-    def _spec(self, draft: str) -> Future[Grammar]:
+    def _spec(self, draft: str, tenant: str) -> Future[Grammar]:
         with self._lock:
-            spec = self._jobs.get(draft)
+            spec = self._jobs.get((tenant, draft))
             # A refusal is not kept: a busy machine may have caused it.
             if spec is None or spec.cancelled() or (spec.done() and spec.exception()):
-                spec = self._jobs[draft] = self._pool.submit(self._check, draft)
+                spec = self._jobs[tenant, draft] = self._pool.submit(self._check, draft)
             return spec
 
     def _check(self, draft: str) -> Grammar:

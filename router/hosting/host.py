@@ -9,6 +9,7 @@ from enum import StrEnum
 from pathlib import Path
 from typing import Any
 
+from kvmesh.cluster.config.serve import ServeConfig
 from kvmesh.cluster.errors import StartupError
 from kvmesh.cluster.model_files.adapter import Adapter
 from kvmesh.cluster.model_files.adapter_store import AdapterStore, FindCopy, listed_adapters
@@ -28,6 +29,7 @@ log = logging.getLogger(__name__)
 
 _LINK_SECONDS = 5.0
 _RETRY_SECONDS = 10.0
+_OF_THE_ENDPOINT = {"tenants", "gateways"}  # what a fleet needs of its settings
 
 
 class ModelState(StrEnum):
@@ -42,6 +44,7 @@ class ModelState(StrEnum):
 class Shared:
     """What all of a gateway's models have in common."""
 
+    endpoint: ServeConfig
     loader: ServiceLoader
     clears: ClearTracker
     scratch: Path
@@ -56,7 +59,10 @@ class ModelHost:
     ) -> None:
         """`metrics` are those of the deployment before, so that its counts go on."""
         self.listing = listing
-        self.fleet = Fleet(listing.config, listing.directory, clears=shared.clears, metrics=metrics)
+        config = listing.config.model_copy(
+            update=shared.endpoint.model_dump(include=_OF_THE_ENDPOINT)
+        )
+        self.fleet = Fleet(config, listing.directory, clears=shared.clears, metrics=metrics)
         self._store = AdapterStore(shared.scratch, listing.config.download_dir, shared.find_copy)
         self.adapter_table = Adapters(self.fleet, self._store)
         self.settled = asyncio.Event()  # it serves, or has failed to

@@ -1,10 +1,7 @@
-"""Who may call what: the two keys, the allowed origins, and the rules that stand in for a key."""
+"""Who may call what: the keys, the allowed origins, and the rules that stand in for a key."""
 
-import hashlib
-import hmac
 from urllib.parse import urlsplit
 
-from pydantic import SecretStr
 from starlette.applications import Starlette
 from starlette.datastructures import Headers
 from starlette.middleware import Middleware
@@ -13,8 +10,11 @@ from starlette.types import ASGIApp, Receive, Scope, Send
 
 from kvmesh.cluster.config.addresses import ip_address, is_loopback
 from kvmesh.cluster.config.serve import ServeConfig
+from kvmesh.cluster.config.tenants import key_digest
 from kvmesh.cluster.errors import RequestError
 from kvmesh.router.http.errors import error_response
+from kvmesh.router.http.tenants import Tenants
+from kvmesh.router.http.trail import trail
 
 # Names under these cannot be registered, so no stranger can point one at this machine.
 _PRIVATE_SUFFIXES = (".localhost", ".internal")
@@ -30,12 +30,12 @@ _ADMIN_PATHS = ("/admin", "/v1/load_lora_adapter", "/v1/unload_lora_adapter")
 _SET_ADMIN_KEY = "start the server with KVMESH_ADMIN_KEY or --admin-key"
 
 
-def guard(app: Starlette, config: ServeConfig, public: frozenset[str]) -> None:
+def guard(app: Starlette, config: ServeConfig, tenants: Tenants, public: frozenset[str]) -> None:
     """Put the rules in front of `app`. The paths in `public` need no key.
 
     Call it last. Other middleware then sees the refusals, and all replies get the CORS headers.
     """
-    app.user_middleware.append(Middleware(AccessControl, config, public))
+    app.user_middleware.append(Middleware(AccessControl, config, tenants, public))
     if config.allowed_origins:
         app.add_middleware(
             CORSMiddleware,
@@ -49,20 +49,26 @@ def guard(app: Starlette, config: ServeConfig, public: frozenset[str]) -> None:
 
 def admin_is_closed(config: ServeConfig) -> bool:
     """With no admin key, /admin is open only on a server that has no clients but this machine."""
-    return config.admin_key is None and not (config.api_key is None and config.on_loopback)
+    return config.admin_key is None and (config.needs_key or not config.on_loopback)
 
 
 class AccessControl:
     """ASGI middleware. Every path needs a key unless it is in `public`, routed or not."""
 
-    def __init__(self, app: ASGIApp, config: ServeConfig, public: frozenset[str]) -> None:
+    def __init__(
+        self, app: ASGIApp, config: ServeConfig, tenants: Tenants, public: frozenset[str]
+    ) -> None:
         self._app = app
         self._public = public
         self._local = config.on_loopback
         self._origins = frozenset(config.allowed_origins)
         self._admin_closed = admin_is_closed(config)
-        self._admin_keys = _digests(config.admin_key)
-        self._api_keys = _digests(config.api_key, config.admin_key) if config.api_key else []
+        self._tenants = tenants
+        self._needs_key = config.needs_key
+        # The metrics tell of every tenant.
+        self._admin_paths = (*_ADMIN_PATHS, *["/metrics"] * (config.tenants is not None))
+        self._own_keys = frozenset(config.key_digests)
+        self._admin_key = config.admin_key and key_digest(config.admin_key.get_secret_value())
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope["type"] == "http":
@@ -77,18 +83,23 @@ class AccessControl:
 
     def _refusal(self, scope: Scope, path: str) -> RequestError | None:
         headers = Headers(scope=scope)
-        admin = path.rstrip("/") in _ADMIN_PATHS or path.startswith("/admin/")
-        if keys := self._admin_keys if admin else self._api_keys:
-            if _presents(headers, keys):
-                return None
+        admin = path.rstrip("/") in self._admin_paths or path.startswith("/admin/")
+        if self._admin_key if admin else self._needs_key:
+            # Digests are compared, so the time that takes tells nothing of a key.
+            for digest in map(key_digest, _offered_keys(headers)):
+                if digest == self._admin_key if admin else self._admit(digest):
+                    return None
             return RequestError(
                 f"The {'admin' if admin else 'API'} key is wrong or missing. "
                 "Send it as 'Authorization: Bearer KEY' or 'x-api-key: KEY'.",
                 status=401,
                 code="invalid_api_key",
             )
+        if not admin:
+            trail().account = self._tenants.default
         if admin and (self._admin_closed or not _from_this_machine(scope, headers)):
-            return _forbidden(f"/admin is closed. To open it, {_SET_ADMIN_KEY}")
+            closed = path if path == "/metrics" else "/admin"
+            return _forbidden(f"{closed} is closed. To open it, {_SET_ADMIN_KEY}")
         if self._local and not _is_private_name(headers.get("host", "")):
             return _forbidden(
                 "This local server answers only to localhost and IP addresses. "
@@ -102,6 +113,11 @@ class AccessControl:
             return None
         return _forbidden("Web pages may call this server only from its --allowed-origins")
 
+    def _admit(self, digest: str) -> bool:
+        own = digest in self._own_keys
+        trail().account = account = self._tenants.default if own else self._tenants.with_key(digest)
+        return account is not None
+
 
 def route_path(scope: Scope) -> str:
     """The path as the routes see it, without the prefix that Serve mounts the application at."""
@@ -114,20 +130,10 @@ def _forbidden(rule: str) -> RequestError:
     return RequestError(f"{rule}.", status=403, code="forbidden")
 
 
-def _digests(*keys: SecretStr | None) -> list[bytes]:
-    return [_digest(key.get_secret_value()) for key in keys if key is not None]
-
-
-def _digest(key: str) -> bytes:
-    """Digests have one length, so comparing them does not even reveal the key's."""
-    return hashlib.sha256(key.encode()).digest()
-
-
-def _presents(headers: Headers, keys: list[bytes]) -> bool:
+def _offered_keys(headers: Headers) -> list[str]:
     scheme, _, token = headers.get("authorization", "").partition(" ")
     offered = (token if scheme.lower() == "bearer" else "", headers.get("x-api-key", ""))
-    digests = [_digest(offer.strip()) for offer in offered]
-    return sum(hmac.compare_digest(digest, key) for digest in digests for key in keys) > 0
+    return [key for each in offered if (key := each.strip())]
 
 
 def _from_this_machine(scope: Scope, headers: Headers) -> bool:

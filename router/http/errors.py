@@ -8,6 +8,7 @@ from starlette.requests import ClientDisconnect, Request
 from starlette.responses import Response
 
 from kvmesh.cluster.errors import RequestError
+from kvmesh.router.http.trail import trail
 
 CLIENT_LEFT = 499  # nobody reads this status but logs and metrics
 
@@ -73,6 +74,7 @@ def json_response(content: object, status: int = 200) -> Response:
 
 
 def error_response(path: str, error: RequestError) -> Response:
+    trail().error = error
     shape = anthropic_error if "/v1/messages" in path else openai_error
     response = json_response(shape(error), error.status)
     if error.retry_after is not None:

@@ -30,6 +30,7 @@ class ResponseSender:
         self._send = send
         self._spoke = monotonic()
         self._checking = False
+        self._group: str | None = None  # as the client knows it
 
     async def _start(self, headers: Headers, status: int = 200) -> None:
         if not self.started:
@@ -41,7 +42,13 @@ class ResponseSender:
         await self._start([kind, size, *_group_headers(group, prefill_group)])
 
     async def start_stream(self, group: str, prefill_group: str | None = None) -> None:
+        self._group = self._group or group
         await self._start([*_STREAM_HEADERS, *_group_headers(group, prefill_group)])
+
+    def group_news(self, group: str) -> bytes:
+        """A comment, which clients skip, if the stream comes from another group by now."""
+        told, self._group = self._group, group
+        return b"" if group == told else b": x-kvmesh-group %b\n\n" % group.encode()
 
     async def write(self, data: bytes) -> None:
         self._spoke = monotonic()

@@ -57,9 +57,9 @@ _ONLY_IF_EMPTY = (
 class CacheFields(Body):
     cache_salt: CacheSalt | None = Field(None, description="Only equal salts share cached blocks.")
 
-    @property
-    def cache_key(self) -> CacheKey:
-        return CacheKey(salt=self.cache_salt)
+    def cache_key(self, tenant: str | None) -> CacheKey:
+        """The server says whose the request is; no field can."""
+        return CacheKey(tenant=tenant, salt=self.cache_salt)
 
 
 class GenerationFields(ConstraintFields, CacheFields):

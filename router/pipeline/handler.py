@@ -15,8 +15,9 @@ from starlette.requests import Request
 from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
+from kvmesh.cluster.config.tenants import Tenant
 from kvmesh.cluster.errors import RequestError
-from kvmesh.router.backend import Superseded
+from kvmesh.router.backend import Backend, Superseded
 from kvmesh.router.http import limits
 from kvmesh.router.http.body import off_loop_if
 from kvmesh.router.http.errors import internal_error
@@ -29,6 +30,8 @@ from kvmesh.router.pipeline.spec import GenerationSpec
 from kvmesh.router.pipeline.writer import Asked, Writer
 
 log = logging.getLogger(__name__)
+
+_TRACED = ("max_tokens", "temperature", "top_p")
 
 
 class GenerationResponse(Response, Generic[Asked]):
@@ -79,48 +82,60 @@ class GenerationResponse(Response, Generic[Asked]):
         except Exception as error:
             if not sender.started:
                 raise
-            if isinstance(error, RequestError):
-                return failure(error)
-            log.exception("request %s failed within its stream", self._request_id)
-            return failure(internal_error())
+            if not isinstance(error, RequestError):
+                log.exception("request %s failed within its stream", self._request_id)
+            trail().error = told = error if isinstance(error, RequestError) else internal_error()
+            return failure(told)
 
     async def _start(self, sender: ResponseSender, ending: ExitStack) -> Run:
         """A request that waited while the model was updated is planned again, for the new one."""
         while True:
             target = self._catalog.target(self._spec.fields.model)
             service, seen = target.service, trail()
-            seen.model, seen.adapter = (
-                service.model_names[0],
-                target.name if target.adapter else None,
-            )
+            seen.model = service.model_names[0]
+            seen.adapter = target.name if target.adapter else None
+            seen.check_limits()
             try:
                 with ExitStack() as attempt:
-                    plan = await self._plan(target, sender)
+                    plan = await self._plan(target, sender, seen.tenant)
                     run = Run(plan, service.prompts.tokenizer, target.name)
                     attempt.callback(run.close)
-                    await run.start(service.backend)
+                    await _admit(run, service.backend, seen)
                     ending.push(attempt.pop_all())
             except Superseded:
                 if self._catalog.target(self._spec.fields.model).service is service:
                     raise
             else:
-                ending.callback(_note_usage, run, seen)
+                ending.callback(_note_end, run, seen)
                 service.left_out.record(self._spec.left_out, plan.left_out)
                 return run
 
-    async def _plan(self, target: Target, sender: ResponseSender) -> RequestPlan:
+    async def _plan(self, target: Target, sender: ResponseSender, tenant: Tenant) -> RequestPlan:
         spec, service = self._spec, target.service
         model = await service.backend.limits()
-        work = partial(service.planner.plan, spec, model, self._request_id, target.adapter)
+        work = partial(service.planner.plan, spec, model, self._request_id, target.adapter, tenant)
         with sender.checking():
             if spec.may_compile:
                 return await asyncio.wrap_future(service.grammar_threads.submit(work))
             return await off_loop_if(self._large, work)
 
 
-def _note_usage(run: Run, seen: Trail) -> None:
-    seen.prompt_tokens, seen.cached_tokens = run.usage.prompt, run.usage.cached
-    seen.output_tokens = run.usage.output
+async def _admit(run: Run, backend: Backend, seen: Trail) -> None:
+    """Its tenant pays first, so that a burst cannot pass together. A refusal costs nothing."""
+    seen.check_limits()
+    seen.usage, sampling = run.usage, run.plan.requests[0].sampling
+    seen.sampling = {name: getattr(sampling, name) for name in _TRACED}
+    seen.settle()
+    try:
+        await run.start(backend)
+    except BaseException:
+        seen.usage = None
+        seen.settle()
+        raise
+
+
+def _note_end(run: Run, seen: Trail) -> None:
+    seen.finishes, seen.group, seen.prefill_group = run.finishes(), run.group, run.prefill_group
 
 
 async def _whole(spec: GenerationSpec, writer: Writer[Asked], sender: ResponseSender) -> bytes:
@@ -142,6 +157,7 @@ async def _stream(spec: GenerationSpec, writer: Writer[Asked], sender: ResponseS
             data = await asyncio.to_thread(b"".join, map(writer.events, news))
         else:
             data = b"".join(map(writer.events, news))
+        data = sender.group_news(run.group) + data
         if run.ended:
             await writer.settle()
             return data + writer.closing()

@@ -1,12 +1,14 @@
 """Turns a spec into requests for the groups, and into rules for reading their replies."""
 
 import random
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import replace
+from functools import partial
 from itertools import chain
 
 from msgspec.structs import replace as amend
 
+from kvmesh.cluster.config.tenants import DEFAULT_TENANT, Tenant
 from kvmesh.cluster.errors import RequestError
 from kvmesh.cluster.model_files.adapter import Adapter
 from kvmesh.cluster.protocol.request import GenerateRequest, Grammar, SamplingParams, Task
@@ -50,8 +52,10 @@ class Planner:
         limits: ModelLimits,
         request_id: str,
         adapter: Adapter | None = None,
+        tenant: Tenant = DEFAULT_TENANT,
     ) -> RequestPlan:
         fields, source, left_out = spec.fields, spec.source, LeftOut()
+        key, compile_ = fields.cache_key(tenant.cache_name), partial(self._compile, tenant.name)
         sampling = amend(
             sampling_params(fields, self._defaults, limits.vocab_size),
             logprobs=spec.logprobs,
@@ -64,7 +68,7 @@ class Planner:
         resume_at = None
         if isinstance(source, Conversation):
             chat = replace(source, shows_special_tokens=not fields.skip_special_tokens)
-            made = self._builder.chat(chat, spec.add_special_tokens, fields.cache_key, room)
+            made = self._builder.chat(chat, spec.add_special_tokens, key, room)
             prompts, resume_at = [made.tokens], made.resume_at
             rules = self._chat_rules(rules, chat, made.text, bool(spec.constraint), left_out)
             sampling = self._discourage_calls(sampling, chat, rules, limits.vocab_size)
@@ -80,11 +84,11 @@ class Planner:
         budgets = [_output_budget(spec, output, len(each), room.context) for each in prompts]
 
         if isinstance(source, Conversation):
-            grammar = self._chat_grammar(spec, source, rules, left_out)
+            grammar = _chat_grammar(compile_, spec, source, rules, left_out)
             # A grammar has counted the reply's first space, so it must stay.
             rules = replace(rules, starts_text=not (grammar or source.continue_final_message))
         else:
-            grammar = self._compile(spec.constraint)
+            grammar = compile_(spec.constraint)
         rules = replace(rules, hidden=self._hidden(fields, rules, sampling))
 
         prediction = self._prediction(spec, budgets, limits, left_out)
@@ -93,23 +97,19 @@ class Planner:
             seed = self._seeds.getrandbits(64) if fields.seed is None else fields.seed % 2**64
             own = amend(sampling, max_tokens=budget, seed=seed, grammar=grammar)
             name = f"{request_id}-{place}" if place else request_id
-            key, priority = (
-                fields.cache_key.under(adapter.digest if adapter else None),
-                fields.priority,
-            )
-            task = Task.GENERATE if budget else Task.SCORE
             requests.append(
                 GenerateRequest(
                     name,
                     prompt,
                     own,
                     spec.n,
-                    key,
-                    priority,
+                    key.under(adapter.digest if adapter else None),
+                    fields.priority,
                     resume_at,
-                    task,
+                    Task.GENERATE if budget else Task.SCORE,
                     prediction,
                     adapter=adapter,
+                    weight=tenant.weight,
                 )
             )
         return RequestPlan(requests, rules, left_out)
@@ -159,21 +159,6 @@ class Planner:
             single_call=not chat.tool_choice.parallel,
         )
 
-    def _chat_grammar(
-        self, spec: GenerationSpec, chat: Conversation, rules: ReplyRules, left_out: LeftOut
-    ) -> Grammar | None:
-        dropped = LeftOut()
-        try:
-            grammar = self._compile(chat_constraint(spec, chat, rules, dropped))
-        except RequestError as error:
-            # These tools are in the grammar for another's sake, and must not bring it down.
-            bystanders = any(not tool.strict for tool in rules.tools.values())
-            if error.status != 400 or chat.tool_choice.mode != "auto" or not bystanders:
-                raise
-            return self._compile(chat_constraint(spec, chat, rules, left_out, loose=True))
-        left_out.things += dropped.things
-        return grammar
-
     def _discourage_calls(
         self, sampling: SamplingParams, chat: Conversation, rules: ReplyRules, vocab_size: int
     ) -> SamplingParams:
@@ -202,11 +187,31 @@ class Planner:
         visible = {token for text in sought if (token := tokenizer.added_id(text)) is not None}
         return (tokenizer.special - visible) | hidden
 
-    def _compile(self, constraint: Constraint | None) -> Grammar | None:
+    def _compile(self, tenant: str, constraint: Constraint | None) -> Grammar | None:
         if constraint is None:
             return None
         self._builder.need_tokenizer(constraint.param)
-        return self._grammars.compile(constraint.rule, constraint.param)
+        return self._grammars.compile(constraint.rule, constraint.param, tenant)
+
+
+def _chat_grammar(
+    compile_: Callable[[Constraint | None], Grammar | None],
+    spec: GenerationSpec,
+    chat: Conversation,
+    rules: ReplyRules,
+    left_out: LeftOut,
+) -> Grammar | None:
+    dropped = LeftOut()
+    try:
+        grammar = compile_(chat_constraint(spec, chat, rules, dropped))
+    except RequestError as error:
+        # These tools are in the grammar for another's sake, and must not bring it down.
+        bystanders = any(not tool.strict for tool in rules.tools.values())
+        if error.status != 400 or chat.tool_choice.mode != "auto" or not bystanders:
+            raise
+        return compile_(chat_constraint(spec, chat, rules, left_out, loose=True))
+    left_out.things += dropped.things
+    return grammar
 
 
 def _check_echo(spec: GenerationSpec, prompt_tokens: int) -> None:

@@ -3,10 +3,12 @@
 import asyncio
 from dataclasses import dataclass
 from math import isnan
+from typing import Literal
 
 from kvmesh.cluster.errors import RequestError
 from kvmesh.cluster.protocol.request import Delta, Finish, GenerateRequest, TokenScore
 from kvmesh.router.backend import Backend, Generation
+from kvmesh.router.http.trail import Usage
 from kvmesh.router.pipeline.plan import RequestPlan
 from kvmesh.router.text.reader import Piece
 from kvmesh.router.text.reply import Reply
@@ -18,6 +20,10 @@ class Ending:
     at_limit: bool
     called_tools: bool
     stop_string: str | None
+
+    @property
+    def reason(self) -> Literal["length", "tool_calls", "stop"]:
+        return "length" if self.at_limit else "tool_calls" if self.called_tools else "stop"
 
 
 @dataclass(slots=True)
@@ -31,18 +37,6 @@ class Progress:
     scores: list[TokenScore]  # this and the next: one for each token, if logprobs were asked for
     offsets: list[int]  # where each token's text starts, in the choice's text
     ending: Ending | None
-
-
-@dataclass(slots=True)
-class Usage:
-    """Running totals, since a stream may report them in every chunk of every choice."""
-
-    prompt: int
-    cached: int = 0  # of the prompt's
-    output: int = 0
-    reasoning: int = 0  # of the output's
-    accepted_drafts: int = 0  # of the output's
-    rejected_drafts: int = 0  # beside them
 
 
 class _ChoiceState:
@@ -154,6 +148,11 @@ class Run:
     def ended(self) -> bool:
         """Every choice has ended, and that has been reported."""
         return not self._unfinished and not self._moved
+
+    def finishes(self) -> list[str]:
+        """Why each choice has ended, or will if the run is closed now."""
+        cut = "error" if self._failure else "cancelled"
+        return [c.ending.reason if c.ending else cut for each in self.prompts for c in each.choices]
 
     async def next(self) -> list[Progress]:
         """Wait for progress, and return all that has piled up."""

@@ -15,7 +15,7 @@ from dataclasses import dataclass
 
 from kvmesh.cluster.cache.format import CacheFormat
 from kvmesh.cluster.index import NO_MATCH
-from kvmesh.cluster.protocol.messages import UNMEASURED_REPLY
+from kvmesh.cluster.protocol.messages import CONTEXT_PER_PREFILL_TOKEN, UNMEASURED_REPLY
 from kvmesh.router.routing.decision import Candidate
 from kvmesh.router.routing.forecast import forecast
 from kvmesh.router.routing.policy import Policy, Situation
@@ -31,8 +31,6 @@ _COPY_WEIGHT = 6.0
 _ADAPTER_WEIGHT = 2.0  # of a wait for a load, whose work also slows the steps
 _COMPARABLE_REQUESTS = 2
 _COMPARABLE_FULLNESS = 0.03
-# Decoding a token costs one token's prefill, and as much again for each this many of context.
-_CONTEXT_PER_PREFILL_TOKEN = 600
 # Whole blocks that make up less of a prompt than this are a common opening, not a conversation.
 _COMMON_OPENING = 0.3
 
@@ -51,7 +49,7 @@ class LeastDelay(Policy):
         sources = _sources(situation) if self.pulls else {}
         # A reply's length is unknown, and `max_tokens` is mostly far above it.
         output = min(situation.max_tokens or UNMEASURED_REPLY, UNMEASURED_REPLY) * situation.choices
-        decode_tokens = output * (1 + length / _CONTEXT_PER_PREFILL_TOKEN)
+        decode_tokens = output * (1 + length / CONTEXT_PER_PREFILL_TOKEN)
         crowding = STREAM_WEIGHT * decode_tokens / speeds.prefill
         if any(2 * match.matched_len > length for match in situation.matches.values()):
             crowding += speeds.step_seconds  # spreads a warm prefix, but not one in the making
@@ -72,6 +70,7 @@ class LeastDelay(Policy):
 
             # With no batch row free, it waits for its share of the running sequences to end.
             ahead = max(0, candidate.requests + 1 - group.max_num_seqs) / group.max_num_seqs
+            ahead *= not situation.passes
             memory = max(candidate.fullness, usual_fullness) * length * _MEMORY_WEIGHT
             memory += _LACKING_WEIGHT * situation.lacking_tokens(candidate)
             candidate.cost = (
@@ -85,7 +84,7 @@ class LeastDelay(Policy):
                 + memory / speeds.prefill
                 + _ADAPTER_WEIGHT * candidate.adapter_wait
             )
-            if self.deadlines:
+            if self.deadlines and not situation.passes:
                 seen = forecast(situation, candidate, length - cached, transfer, self.pauses)
                 candidate.first_token, candidate.late = seen.first_token, seen.late
                 candidate.cost += _MISS_WEIGHT * seen.harm

@@ -26,16 +26,17 @@ class Situation:
     targets: Targets
     due: float  # seconds until its next token
     gateways: float  # about how many are sending
+    passes: bool = False  # its tenant is within its share, and need not wait behind others
 
     def wait_seconds(self, candidate: Candidate) -> float:
         """How long a group needs for the prefill that is queued there, at its own speed."""
         rate = self.groups[candidate.group].load.rates.prefill
-        return candidate.queued_tokens / (rate or self.speeds.prefill)
+        return 0.0 if self.passes else candidate.queued_tokens / (rate or self.speeds.prefill)
 
     def lacking_tokens(self, candidate: Candidate) -> float:
         """The room that a group's sequences must give back before this request can start."""
         pool = self.groups[candidate.group].pool_tokens
-        return max(0, (candidate.fullness - 1) * pool + self.prompt_len)
+        return 0 if self.passes else max(0, (candidate.fullness - 1) * pool + self.prompt_len)
 
     def new_tokens(self, candidate: Candidate) -> int:
         """The prompt tokens that a group would compute."""

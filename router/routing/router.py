@@ -78,12 +78,14 @@ class Router:
         choices: int = 1,
         reuse: bool = True,
         spare: float = 0.0,
+        passes: bool = False,
     ) -> Decision:
         """Choose one of `among`. Nothing counts the request until it is `sent`.
 
         It is due `spare` seconds later than a request that has just come.
         """
         situation = self._situation(prompt, max_tokens, choices, reuse, spare)
+        situation = replace(situation, passes=True) if passes else situation
         return self._choose(self.policy, situation, prompt, among, reuse)
 
     def split(

@@ -212,7 +212,7 @@ async def test_logs_name_the_request_but_neither_its_prompt_nor_any_key(caplog):
         await stage.client.get("/v1/responses/resp_unguessable")
         shown = await stage.client.get("/admin/overview", headers={"x-api-key": "simsim"})
     assert (served.status_code, refused.status_code, shown.status_code) == (200, 401, 200)
-    for reply, words in ((served, "generation ended: done"), (refused, "/v1/completions 401")):
+    for reply, words in ((served, '"finish_reason": "length"'), (refused, "/v1/completions 401")):
         request_id = reply.headers["x-kvmesh-request-id"]
         assert any(request_id in line and words in line for line in caplog.text.splitlines())
     assert "/v1/responses/{id} 401" in caplog.text

@@ -31,6 +31,7 @@ class StaticDirectory:
         self.reports = {}
         self.listed_models = []
         self.changes = {}
+        self.tenants = None
         for group in groups:
             self.add(group)
 
@@ -48,6 +49,10 @@ class StaticDirectory:
     async def models(self):
         self._reach()
         return list(self.listed_models)
+
+    async def keep_tenants(self, deployment, tenants):
+        self._reach()
+        self.tenants = tenants
 
     async def adapter_changes(self):
         self._reach()

@@ -13,6 +13,7 @@ from kvmesh.worker.cache.match import Matcher
 from kvmesh.worker.cache.pool import SlotPool, pools_by_lane
 from kvmesh.worker.cache.sizing import PoolSize
 from kvmesh.worker.cache.spans import Span, SpanTable
+from kvmesh.worker.cache.tenancy import Tenancy
 from kvmesh.worker.cache.victims import Block as Block
 from kvmesh.worker.cache.work import CacheWork, Demote, Remap
 from kvmesh.worker.cache.writeback import WriteBack
@@ -45,8 +46,9 @@ class BlockCache:
         self.match = Matcher(layout, self.spans).match
         self._sizes = device, host
         resumes_anywhere = not any(rule.forgets for rule in layout.lanes)
-        self.device = pools_by_lane(device, resumes_anywhere)
-        self.host = pools_by_lane(host, resumes_anywhere)
+        self.tenancy = Tenancy()
+        self.device = pools_by_lane(device, resumes_anywhere, self.tenancy)
+        self.host = pools_by_lane(host, resumes_anywhere, self.tenancy)
         self.disk = WriteBack(layout, self.spans, saves_in_flight)
 
     def take_work(self) -> CacheWork:

@@ -3,6 +3,7 @@
 from collections.abc import Mapping
 
 from kvmesh.worker.cache.sizing import PoolSize
+from kvmesh.worker.cache.tenancy import Tenancy
 from kvmesh.worker.cache.victims import Victims
 
 
@@ -13,10 +14,16 @@ class SlotPool:
     pages only when the lanes' shares change. Sizes count pages.
     """
 
-    def __init__(self, total: int, costs: Mapping[int, int], resumes_anywhere: bool = True) -> None:
+    def __init__(
+        self,
+        total: int,
+        costs: Mapping[int, int],
+        resumes_anywhere: bool = True,
+        tenancy: Tenancy | None = None,
+    ) -> None:
         self.total = self.free = total
         self.costs = costs  # the pages of a slot, by lane
-        self.cached = Victims(costs, total, resumes_anywhere)
+        self.cached = Victims(costs, total, resumes_anywhere, tenancy or Tenancy())
         self.pages: dict[int, list[list[int]]] = {lane: [[]] for lane in costs}  # by lane and slot
         self._touched = 0  # the pages from this one on have never been used
         self._loose: list[int] = []  # used pages that no slot has
@@ -61,8 +68,8 @@ class SlotPool:
         return self._loose.pop()
 
 
-def pools_by_lane(size: PoolSize, resumes_anywhere: bool) -> list[SlotPool]:
+def pools_by_lane(size: PoolSize, resumes_anywhere: bool, tenancy: Tenancy) -> list[SlotPool]:
     """One pool for all of the model's lanes, then the hidden lane's."""
     lanes = len(size.costs)
-    shared = SlotPool(size.pages, dict(enumerate(size.costs)), resumes_anywhere)
-    return [*[shared] * lanes, SlotPool(size.hidden_slots, {lanes: 1})]
+    shared = SlotPool(size.pages, dict(enumerate(size.costs)), resumes_anywhere, tenancy)
+    return [*[shared] * lanes, SlotPool(size.hidden_slots, {lanes: 1}, tenancy=tenancy)]

@@ -3,21 +3,37 @@
 A window or a state is of no use without the blocks before it, so a span's lanes go together. The
 exception is a window or state that its sequence has passed. Only a new branch from just there
 would need it, and a long prompt leaves very many. Those go first, but for a small share.
+
+Each tenant has an order of its own, so that one's flood of prompts pushes out only its own.
 """
 
 from collections import OrderedDict
 from collections.abc import Mapping
+from dataclasses import dataclass, field
 
 from kvmesh.worker.cache.eviction import EvictionOrder
 from kvmesh.worker.cache.spans import Span
+from kvmesh.worker.cache.tenancy import Tenancy
 
 Block = tuple[Span, int]  # a span and a lane
 
 _PASSED_SHARE = 1 / 16  # of the pool, for the latest passed blocks
+_TENANTS_A_CHOICE = 4  # among many, one choice stands for several spans
+
+
+@dataclass(eq=False, slots=True)
+class _Part:
+    """One tenant's."""
+
+    owner: bytes
+    order: EvictionOrder[Span] = field(default_factory=EvictionOrder)
+    pages: int = 0
 
 
 class Victims:
-    def __init__(self, costs: Mapping[int, int], total: int, resumes_anywhere: bool) -> None:
+    def __init__(
+        self, costs: Mapping[int, int], total: int, resumes_anywhere: bool, tenancy: Tenancy
+    ) -> None:
         """Unless a sequence `resumes_anywhere`, use earns a span a head start only at a junction.
 
         The start of a long chat has had many uses, and is worth nothing once its end has gone.
@@ -25,7 +41,10 @@ class Victims:
         self.pages = 0
         self._costs = costs
         self._resumes_anywhere = resumes_anywhere
-        self._order: EvictionOrder[Span] = EvictionOrder()
+        self._total, self._tenancy = total, tenancy
+        self._parts: dict[bytes, _Part] = {}  # by owner
+        self._part_of: dict[Span, _Part] = {}
+        self._giving: tuple[_Part, int] | None = None  # and for how many more spans
         self._lanes: dict[Span, int] = {}  # bit masks, of the spans in the order
         self._passed: OrderedDict[Block, float] = OrderedDict()  # with its last use until then
         self._passed_pages = 0
@@ -43,31 +62,63 @@ class Victims:
                 self._passed_pages += cost
                 return
             self._lanes[span] = lanes | 1 << lane
-        self._order.add(span, counts_uses=self._resumes_anywhere or span.junction)
+            if not lanes:
+                owner = self._tenancy.owner(span.root)
+                if owner not in self._parts:
+                    self._parts[owner] = _Part(owner)
+                self._part_of[span] = self._parts[owner]
+            self._part_of[span].pages += cost
+        self._part_of[span].order.add(span, counts_uses=self._resumes_anywhere or span.junction)
 
     def discard(self, span: Span, lane: int) -> None:
         lanes, cost = self._lanes.get(span, 0), self._costs[lane]
         if lanes >> lane & 1:
             self.pages -= cost
+            self._part_of[span].pages -= cost
             if others := lanes & ~(1 << lane):
                 self._lanes[span] = others
             else:
                 del self._lanes[span]
-                self._order.discard(span)
+                self._part_of.pop(span).order.discard(span)
         elif self._passed.pop((span, lane), None) is not None:
             self.pages -= cost
             self._passed_pages -= cost
 
     def pop(self) -> list[Block]:
         """Remove and return the blocks that are worth least."""
+        part = self._next_to_give()
         if self._passed:
             oldest, used = next(iter(self._passed.items()))
-            crowded = self._passed_pages > self._passed_limit or not self._order
-            if crowded or used <= self._order.peek().last_used:
+            crowded = self._passed_pages > self._passed_limit
+            if crowded or part is None or used <= part.order.peek().last_used:
                 self.discard(*oldest)
                 return [oldest]
-        span = self._order.pop()
+        assert part is not None
+        del self._part_of[span := part.order.pop()]
         held = self._lanes.pop(span)
         lanes = [lane for lane in self._costs if held >> lane & 1]
-        self.pages -= sum(self._costs[lane] for lane in lanes)
+        pages = sum(self._costs[lane] for lane in lanes)
+        self.pages, part.pages = self.pages - pages, part.pages - pages
         return [(span, lane) for lane in lanes]
+
+    def pages_of(self, owner: bytes) -> int:
+        return part.pages if (part := self._parts.get(owner)) else 0
+
+    def _next_to_give(self) -> _Part | None:
+        """The tenant that has most for its weight, unless an idle one has something older."""
+        if self._giving and self._giving[1] and self._giving[0].pages:
+            self._giving = self._giving[0], self._giving[1] - 1
+            return self._giving[0]
+        parts, tenancy = [part for part in self._parts.values() if part.pages], self._tenancy
+        if len(parts) < 2:
+            return next(iter(parts), None)
+
+        def held(part: _Part) -> float:
+            holder = tenancy.holders[part.owner]
+            return (part.pages / self._total + holder.leased) / holder.weight
+
+        idle = [part for part in parts if not tenancy.is_active(part.owner)]
+        largest = sorted((part for part in parts if part not in idle), key=held)[-1:]
+        part = min([*idle, *largest], key=lambda part: part.order.peek().last_used)
+        self._giving = part, len(parts) // _TENANTS_A_CHOICE
+        return part

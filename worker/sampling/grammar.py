@@ -20,7 +20,7 @@ class GrammarState:
         self.forced_end: int | None = None  # a stop token, once the mask allows nothing else
         self._matchers = matchers
         self._stop_tokens = stop_tokens
-        self._matcher = matchers.build(grammar.source, output)
+        self._matcher = matchers.build(grammar, output)
         # A job, and our place in it. It stays until the token that it masks has been accepted.
         self._pending: tuple[Future[list[Mask | str]], int] | None = None
 

@@ -16,6 +16,7 @@ from llguidance.numpy import allocate_token_bitmask, fill_next_token_bitmask_par
 from numpy.typing import NDArray
 
 from kvmesh.cluster.model_files.vocabulary import Vocabulary, load_vocabulary
+from kvmesh.cluster.protocol.request import Grammar
 
 _CACHED_GRAMMARS = 64
 _MAX_MASK_THREADS = 8
@@ -37,7 +38,9 @@ class Matchers:
         # Two threads, so that a slow new grammar never holds up the masks of running sequences.
         self._builder = ThreadPoolExecutor(1, "grammar-build")
         self._masker = ThreadPoolExecutor(1, "grammar-mask")
-        self._fresh = lru_cache(_CACHED_GRAMMARS)(lambda source: self._vocabulary.matcher(source))
+        self._fresh = lru_cache(_CACHED_GRAMMARS)(
+            lambda each: self._vocabulary.matcher(each.source)
+        )
 
     @cached_property
     def _vocabulary(self) -> Vocabulary:
@@ -47,9 +50,9 @@ class Matchers:
     def _executor(self) -> LLExecutor:
         return LLExecutor(self._threads)
 
-    def build(self, source: str, output: Sequence[int]) -> Future[LLMatcher]:
+    def build(self, grammar: Grammar, output: Sequence[int]) -> Future[LLMatcher]:
         """A matcher that has consumed `output`."""
-        return self._builder.submit(self._build, source, list(output))
+        return self._builder.submit(self._build, grammar, list(output))
 
     def masks(self, matchers: Sequence[Future[LLMatcher]]) -> Future[list[Mask | str]]:
         """For each matcher its next mask, or why there is none. Leave them alone until then."""
@@ -59,8 +62,8 @@ class Matchers:
         self._builder.shutdown(cancel_futures=True)
         self._masker.shutdown(cancel_futures=True)
 
-    def _build(self, source: str, output: list[int]) -> LLMatcher:
-        matcher = self._fresh(source).deep_copy()
+    def _build(self, grammar: Grammar, output: list[int]) -> LLMatcher:
+        matcher = self._fresh(grammar).deep_copy()
         if output:
             matcher.consume_tokens(output)
         return matcher

@@ -97,6 +97,7 @@ class Admission:
         seq.pos = seq.scheduled = match.matched_len
         seq.prefilling = seq.pos < seq.known
         if seq.cached_tokens is None:
+            seq.started_at = cache.clock.monotonic()
             seq.cached_tokens = min(match.matched_len, len(seq.request.prompt))
             if seq.request.cached_at_most is not None:
                 seq.cached_tokens = min(seq.cached_tokens, seq.request.cached_at_most)

@@ -1,7 +1,6 @@
 """What the gateways are told of the sequences that wait, so they can foresee and move them."""
 
 from collections.abc import Sequence
-from heapq import merge
 from operator import attrgetter
 
 from kvmesh.cluster.protocol.messages import UNMEASURED_REPLY, Backlog, Queued, Waiter
@@ -25,7 +24,7 @@ def backlog_of(
     now, overdue, ahead = cache.clock.monotonic(), 0.0, 0
     queue: list[Queued] = []
     waiters: list[Waiter] = []
-    for seq in merge(prefilling, waiting, key=attrgetter("turn")):
+    for seq in sorted((*prefilling, *waiting), key=attrgetter("turn")):
         if seq.due is None:
             continue
         due, tokens = seq.due.at - now, seq.known - (seq.pos if seq.table else seq.expected)

@@ -27,6 +27,7 @@ from kvmesh.worker.scheduler.sequence import BatchSeq
 
 # So many sequences that lack room can be passed by smaller ones, while they have time to spare.
 _MOST_PASSED = 8
+_NEVER = math.inf, math.inf
 
 
 @dataclass
@@ -53,6 +54,7 @@ class Filling:
     ) -> None:
         self._cache, self._limits, self._meter = cache, limits, meter
         self._roster, self._running, self._waiting = roster, roster.running, roster.waiting
+        self._fairness = roster.fairness
         self._admission, self._pausing, self._drafting = admission, pausing, drafting
         # A recurrent state cannot be taken back. So it runs only one step ahead, which feeds it a
         # token that will be committed whatever it is.
@@ -70,6 +72,8 @@ class Filling:
         self._roster.give_way(self._roster.adapters.overdue_holders(now), None)
         for seq in [seq for seq in self._roster.yielding if not seq.in_flight]:
             self._roster.preempt(seq)
+        self._fairness.review(self._running, self._waiting, now)
+        self._fairness.note_leases(self._running)
         self._roster.put_last_resorts_first(now)
         if self._limits.adapter_slots:
             self._roster.adapters.provide(self._waiting)
@@ -80,10 +84,10 @@ class Filling:
         if prefills or self._waiting:
             most = self._limits.step_tokens
             paced = deadlines.prefill_budget(self._running, earlier, most, now, self._meter)
-            step.budget = min(step.budget, paced)
+            step.budget = min(step.budget, paced, self._fairness.prefill_budget(most))
         if prefills and enough is not None:
             if enough:
-                self._schedule_waiting(step, now, before=prefills[0].turn)
+                self._schedule_waiting(step, now, before=self._fairness.place(prefills[0]))
             enough = self._schedule_running(step, prefills, unserved) and enough
         if self._waiting and (enough or not (step.inputs or earlier)):
             self._schedule_waiting(step, now)
@@ -105,6 +109,8 @@ class Filling:
                 or seq.yielding
                 or len(step.decodes) == step.most_decodes
             ):
+                continue
+            if seq.prefilling and (seq.yielding or self._sits_out(seq, step)):
                 continue
             if (ahead := seq.in_flight) and (
                 seq.scheduled in seq.checkpoints  # which must be sealed before it is written past
@@ -133,8 +139,11 @@ class Filling:
             (seq for seq in self._roster.yielding if seq in unserved), next(reversed(unserved))
         )
 
-    def _schedule_waiting(self, step: Step, now: float, before: float = math.inf) -> None:
-        if not (step.budget and self._waiting and self._waiting[0].turn < before):
+    def _schedule_waiting(
+        self, step: Step, now: float, before: tuple[float, float] = _NEVER
+    ) -> None:
+        place = self._fairness.place
+        if not (step.budget and self._waiting and place(self._waiting[0]) < before):
             return
         if not self._roster.rows:
             first = next((seq for seq in self._waiting if not seq.lacks_adapter), None)
@@ -148,10 +157,10 @@ class Filling:
 
         def owed() -> int:
             claims.update({seq: self._admission.claim(seq) for seq in under_way[len(claims) :]})
-            return promised + sum(claims.values())
+            return promised + sum(claims.values()) + self._fairness.kept_for_others(seq)
 
         for seq in list(self._waiting):
-            if seq.turn >= before:
+            if place(seq) >= before or self._sits_out(seq, step):
                 return
             if seq.lacks_adapter or not seq.sampler.ready:
                 continue
@@ -159,6 +168,7 @@ class Filling:
                 seq, self._roster.rows[-1], prefilling, self._waiting, owed
             )
             patient = seq.due is not None and now < seq.due.urgent_at
+            patient &= not self._fairness.is_owed(seq)
             for make_room in (partial(self._unpin_waiting, under_way), self._give_up_next_turns):
                 if (
                     verdict is Verdict.NO_ROOM
@@ -178,7 +188,7 @@ class Filling:
                         each.table.own_pages() for each in self._roster.yielding if each.table
                     )
                     pages = self._cache.lacking(seq.lacks.need, owed() - freed)
-                    if seq.due is None or (pages and not self._make_room(seq, pages, now)):
+                    if (pages and not self._make_room(seq, pages, now)) or seq.due is None:
                         return
                     promised += seq.lacks.need[self._cache.device[0]]
                 elif (passed := passed + 1) == _MOST_PASSED or not (seq.due and seq.due.lets_pass):
@@ -200,14 +210,24 @@ class Filling:
 
     def _make_room(self, seq: BatchSeq, pages: int, now: float) -> bool:
         """For an urgent sequence that lacks that many pages, or with 0 a row."""
-        if seq.due is None or self._roster.ending:
+        if self._roster.ending:
             return False
-        pausing, streams = self._pausing, []
-        if pages and (streams := pausing.choose(self._running, pages, seq)):
+        pausing, running = self._pausing, self._fairness.not_behind(seq, self._running)
+        if seq.due and pages and (streams := pausing.choose(running, pages, seq)):
             self._roster.give_way(streams, seq.turn)
-        elif seq.due.last_resort <= now:
-            self._roster.give_way(streams := pausing.at_any_cost(self._running, pages), None)
+            return True
+        streams = self._fairness.beyond_share(seq, self._running, pages)
+        if not streams and seq.due and seq.due.last_resort <= now:
+            streams = pausing.at_any_cost(running, pages)
+        self._roster.give_way(streams, None)
         return bool(streams)
+
+    def _sits_out(self, seq: BatchSeq, step: Step) -> bool:
+        """A tenant that is ahead does not lengthen the step that ends another's wait."""
+        lead = self._fairness.lead(seq)
+        return lead > 0 and any(
+            other.prefilling and self._fairness.lead(other) < lead for other, _ in step.inputs
+        )
 
     def _add_drafts(self, step: Step, behind: bool) -> None:
         """They take only what is left, of the step's budget and of the blocks."""

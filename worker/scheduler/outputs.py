@@ -3,7 +3,7 @@
 import math
 
 from kvmesh.cluster.protocol.messages import Counters
-from kvmesh.cluster.protocol.request import Delta, Finish
+from kvmesh.cluster.protocol.request import Delta, Finish, Stay
 from kvmesh.worker.sampling.interface import Sampled
 from kvmesh.worker.scheduler.plan import DecodeInput
 from kvmesh.worker.scheduler.sequence import BatchSeq
@@ -37,11 +37,13 @@ def count_drafts(given: DecodeInput, sampled: Sampled, delta: Delta, counters: C
     counters.accepted_draft_tokens += delta.accepted_drafts
 
 
-def first_delta(seq: BatchSeq, sampled: Sampled | None) -> Delta:
+def first_delta(seq: BatchSeq, sampled: Sampled | None, now: float) -> Delta:
     """As `extend`, with the news of the prompt. `sampled` is None if the task samples nothing."""
     scores = seq.prompt_scores
     if scores and any(math.isnan(score.logprob) for score in scores):
         sampled, scores = Sampled([], error="the model's logits are NaN for this prompt"), None
     delta = extend(seq, sampled or Sampled([]))
     delta.cached_tokens, delta.prompt_scores, seq.announced = seq.cached_tokens, scores, True
+    assert seq.started_at is not None
+    delta.stay = Stay(now - seq.started_at, None if seq.pulled_at is None else now - seq.pulled_at)
     return delta

@@ -1,22 +1,26 @@
 """Which sequences run and which wait, and their moves between the two."""
 
+import math
 from bisect import insort
-from operator import attrgetter
 
 from kvmesh.worker.cache.blocks import BlockCache
 from kvmesh.worker.scheduler.adapters import AdapterSlots
+from kvmesh.worker.scheduler.fairness import Fairness
 from kvmesh.worker.scheduler.pausing import Pausing
 from kvmesh.worker.scheduler.sequence import BatchSeq
-
-_by_turn = attrgetter("turn")
 
 
 class Roster:
     def __init__(
-        self, cache: BlockCache, rows: int, pausing: Pausing, adapters: AdapterSlots
+        self,
+        cache: BlockCache,
+        rows: int,
+        pausing: Pausing,
+        adapters: AdapterSlots,
+        fairness: Fairness,
     ) -> None:
-        self.adapters = adapters
-        self.running: list[BatchSeq] = []  # both in the order of their turns
+        self.adapters, self.fairness = adapters, fairness
+        self.running: list[BatchSeq] = []  # both in the order of `Fairness.place`
         self.waiting: list[BatchSeq] = []
         self.rows = list(reversed(range(rows)))  # those that are free
         self.yielding: dict[BatchSeq, float | None] = {}  # with its turn as a paused stream
@@ -24,20 +28,22 @@ class Roster:
         self._cache, self._pausing = cache, pausing
 
     def queue(self, seq: BatchSeq) -> None:
-        insort(self.waiting, seq, key=_by_turn)
+        insort(self.waiting, seq, key=self.fairness.place)
 
     def put_last_resorts_first(self, now: float) -> None:
-        """No deadline can make up for a wait that long, so nothing passes these any more."""
+        """No deadline can make up for a wait that long, so none of their tenant's passes them."""
         late = [seq for seq in self.waiting if seq.due and seq.due.last_resort <= now]
         if late and self.waiting[: len(late)] != late:
+            patient = (seq.turn for seq in self.waiting if not seq.due or seq.due.last_resort > now)
+            first = min(patient, default=math.inf)
             for seq in late:
-                seq.turn = min(seq.turn, self.waiting[0].turn - 1)
-            self.waiting.sort(key=_by_turn)
+                seq.turn = min(seq.turn, first - 1)
+            self.waiting.sort(key=self.fairness.place)
 
     def start(self, seq: BatchSeq) -> int:
         """Returns its row."""
         self.leave(seq, self.waiting)
-        insort(self.running, seq, key=_by_turn)
+        insort(self.running, seq, key=self.fairness.place)
         self.adapters.hold(seq)
         return self.rows.pop()
 
@@ -49,9 +55,8 @@ class Roster:
     def give_way(self, streams: list[BatchSeq], after: float | None) -> None:
         """They pause, and take their turns no sooner than `after`. With None they are preempted."""
         for seq in streams:
-            assert seq.due is not None
             seq.yielding = True
-            self.yielding[seq] = None if after is None else max(seq.due.at, after)
+            self.yielding[seq] = max(seq.due.at, after) if seq.due and after is not None else None
 
     def preempt(self, seq: BatchSeq) -> None:
         self.close(seq)

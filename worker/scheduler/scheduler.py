@@ -24,6 +24,7 @@ from kvmesh.worker.scheduler.adapters import AdapterSlots
 from kvmesh.worker.scheduler.admission import Admission
 from kvmesh.worker.scheduler.backlog import backlog_of
 from kvmesh.worker.scheduler.drafting import Drafting
+from kvmesh.worker.scheduler.fairness import Fairness
 from kvmesh.worker.scheduler.filling import Filling, Step
 from kvmesh.worker.scheduler.limits import Limits
 from kvmesh.worker.scheduler.outputs import count_drafts, extend, first_delta
@@ -57,8 +58,11 @@ class Scheduler:
         self._new_samplers = new_samplers
         self._drafting = drafting or Drafting()
         self._pausing = pausing = Pausing(cache, self.meter)
+        self._fairness = Fairness(cache, self.meter)
         self.adapters = AdapterSlots(limits.adapter_slots, cache.layout.ranks, cache.clock)
-        self._roster = roster = Roster(cache, limits.max_seqs, pausing, self.adapters)
+        self._roster = roster = Roster(
+            cache, limits.max_seqs, pausing, self.adapters, self._fairness
+        )
         self.running, self.waiting = roster.running, roster.waiting
         self._filling = Filling(
             cache, limits, self.meter, roster, self.admission, pausing, self._drafting
@@ -108,6 +112,7 @@ class Scheduler:
             deadlines.begin(seq, deadline, now, self.meter)
             if seqs:  # or a choice might start before the one that it is to share a prompt with
                 seq.turn = seqs[0].turn
+            self._fairness.arrive(seq, now)
             self._roster.queue(seq)
             seqs.append(seq)
         return seqs
@@ -179,6 +184,7 @@ class Scheduler:
         step, sampled = self._in_flight.popleft(), iter(result.sampled)
         counters, now = self.cache.counters, self.cache.clock.monotonic()
         for seq, given in step.inputs:
+            self._fairness.charge(seq, len(given.input_ids))
             if seq.prefilling and seq.prompt_scores is not None:
                 seq.prompt_scores += result.scores.get(seq.seq_id, ())
             self._commit(seq, given, None if given.logits_policy is None else next(sampled), now)
@@ -238,7 +244,11 @@ class Scheduler:
             seq.checkpoints.discard(seq.pos)
             seq.prefilling = seq.pos < seq.known
         if seq.finish is None and not seq.prefilling:
-            delta = extend(seq, sampled) if sampled and seq.announced else first_delta(seq, sampled)
+            delta = (
+                extend(seq, sampled)
+                if sampled and seq.announced
+                else first_delta(seq, sampled, now)
+            )
             if sampled and drafts:
                 count_drafts(given, sampled, delta, self.cache.counters)
             self._drafting.gained(seq, delta.tokens, drafts)

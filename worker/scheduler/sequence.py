@@ -71,6 +71,8 @@ class BatchSeq:
     yielding: bool = False  # it gets no more steps, and is preempted when it has none in flight
     prefilling: bool = False  # it runs, and the tokens that it started with are not all computed
     checkpoints: set[int] = field(default_factory=set)  # positions that others will go on from
+    started_at: float | None = None  # when it first ran
+    pulled_at: float | None = None  # when a pull of its prefix began
     cached_tokens: int | None = None  # set when it first runs
     prompt_scores: list[TokenScore] | None = None  # gathered so far, if they are wanted
     announced: bool = False  # its first delta has gone out

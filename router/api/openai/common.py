@@ -102,12 +102,6 @@ class Envelope(Struct, tag_field="object"):
     system_fingerprint: str  # the version of the model
 
 
-def finish_reason(ending: Ending) -> FinishReason:
-    if ending.at_limit:
-        return "length"
-    return "tool_calls" if ending.called_tools else "stop"
-
-
 Fields = TypeVar("Fields", bound=OpenAIFields)
 
 
@@ -156,7 +150,7 @@ class OpenAIWriter(Writer[Fields]):
 
     def add_ending(self, choice: ChoiceFields, ending: Ending | None) -> None:
         if ending:
-            choice.finish_reason = finish_reason(ending)
+            choice.finish_reason = ending.reason
             choice.stop_reason = ending.stop_string or UNSET
 
     def usage(self) -> CompletionUsage:

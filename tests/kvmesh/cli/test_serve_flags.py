@@ -135,7 +135,6 @@ def test_one_that_asks_for_what_is_done_anyway_gets_a_note(line, flag):
         ("--limit-mm-per-prompt.image 2", "--limit-mm-per-prompt: is not supported"),
         ("--max-logprobs 100", "--max-logprobs: is not supported"),
         ("--hf-token sesame", "--hf-token: is not supported: export HF_TOKEN"),
-        ("--api-key k sesame", "--api-key: several keys are not supported"),
         ("-dp 0x", "--data-parallel-size: should be a valid integer"),
         ("-dp 2 --replicas 3", "--replicas and --data-parallel-size both set replicas"),
         ("--model c/d", "MODEL is 'a/b', but --model is 'c/d'"),

@@ -49,6 +49,7 @@ def _shrink_kernel(
     TOKENS: tl.constexpr,
     RANK_TILE: tl.constexpr,
     DEPTH: tl.constexpr,
+    ALIGN: tl.constexpr,
 ) -> None:
     pair, split = tl.program_id(1), tl.program_id(2) % splits
     slot, part, first = pair // PARTS, pair % PARTS, tl.program_id(2) // splits * RANK_TILE
@@ -56,17 +57,17 @@ def _shrink_kernel(
     tokens, own = _own_tokens(rows, row_slots, count, slot, TOKENS)
     if (first < rank) & (tl.max(own.to(tl.int32), 0) > 0):
         columns = first + tl.arange(0, RANK_TILE)
-        x += tokens[:, None] * x_stride + tl.load(places + 3 * part)
-        down += (pair.to(tl.int64) * RANK + columns[None, :]) * INPUTS
+        own_x = x + tokens[:, None] * x_stride + tl.multiple_of(tl.load(places + 3 * part), ALIGN)
+        own_down = down + (pair.to(tl.int64) * RANK + columns[None, :]) * INPUTS
         total = tl.zeros((TOKENS, RANK_TILE), tl.float32)
         for start in range(split * DEPTH, INPUTS, splits * DEPTH):
             depth = start + tl.arange(0, DEPTH)
-            left = tl.load(x + depth[None, :], own[:, None] & (depth < INPUTS)[None, :], 0.0)
+            left = tl.load(own_x + depth[None, :], own[:, None] & (depth < INPUTS)[None, :], 0.0)
             inside = (depth < INPUTS)[:, None] & (columns < rank)[None, :]
-            right = tl.load(down + depth[:, None], inside, 0.0)
+            right = tl.load(own_down + depth[:, None], inside, 0.0)
             total = tl.dot(left, right, total, input_precision="ieee")
-        middle += ((tokens[:, None] * splits + split) * PARTS + part) * RANK + columns[None, :]
-        tl.store(middle, total, own[:, None] & (columns < rank)[None, :])
+        sums = middle + ((tokens[:, None] * splits + split) * PARTS + part) * RANK
+        tl.store(sums + columns[None, :], total, own[:, None] & (columns < rank)[None, :])
 
 
 @triton.jit(do_not_specialize=["rows", "count", "splits"])
@@ -98,24 +99,24 @@ def _expand_kernel(
         columns = first + tl.arange(0, COLUMNS)
         inside = columns < outputs
         columns += tl.multiple_of(tl.load(places + 3 * part + 1), ALIGN)
-        middle += (tokens[:, None] * splits * PARTS + part) * RANK
-        up += slot.to(tl.int64) * RANK * OUTPUTS + columns[None, :]
+        sums = middle + (tokens[:, None] * splits * PARTS + part) * RANK
+        own_up = up + slot.to(tl.int64) * RANK * OUTPUTS + columns[None, :]
         total = tl.zeros((TOKENS, COLUMNS), tl.float32)
         for start in range(0, rank, RANK_TILE):
             depth = start + tl.arange(0, RANK_TILE)
             held = own[:, None] & (depth < rank)[None, :]
             left = tl.zeros((TOKENS, RANK_TILE), tl.float32)
             for split in range(splits):
-                left += tl.load(middle + split * (PARTS * RANK) + depth[None, :], held, 0.0)
+                left += tl.load(sums + split * (PARTS * RANK) + depth[None, :], held, 0.0)
             left *= tl.load(scales + pair)  # before it is rounded, or float16 could overflow
             present = (depth < rank)[:, None] & inside[None, :]
-            right = tl.load(up + depth[:, None] * OUTPUTS, present, 0.0)
+            right = tl.load(own_up + depth[:, None] * OUTPUTS, present, 0.0)
             total = tl.dot(left.to(right.dtype), right, total, input_precision="ieee")
-        out += tokens[:, None] * out_stride + columns[None, :]
+        results = out + tokens[:, None] * out_stride + columns[None, :]
         written = own[:, None] & inside[None, :]
-        total += tl.load(out, written, 0.0).to(tl.float32)
+        total += tl.load(results, written, 0.0).to(tl.float32)
         tl.debug_barrier()  # several threads may read an element that one of them now writes
-        tl.store(out, total.to(out.dtype.element_ty), written)
+        tl.store(results, total.to(out.dtype.element_ty), written)
 
 
 def add_low_rank(out: Tensor, x: Tensor, store: DenseLowRank, selection: Selection) -> None:
@@ -128,11 +129,11 @@ def add_low_rank(out: Tensor, x: Tensor, store: DenseLowRank, selection: Selecti
     middle = x.new_empty((count, splits, parts, rank), dtype=torch.float32)
     grid = ceil_div(count, _TOKENS), slots * parts
     shared = store.places, *selection, middle, count, splits, parts, rank
+    align = 16 if all(edge % 16 == 0 for part in store.parts for edge in part) else 1
     _shrink_kernel[(*grid, ceil_div(rank, tile) * splits)](
-        x, x.stride(0), store.down, store.ranks, *shared, inputs, _TOKENS, tile, _INPUTS
+        x, x.stride(0), store.down, store.ranks, *shared, inputs, _TOKENS, tile, _INPUTS, align
     )
-    aligned = all(edge % 16 == 0 for part in store.parts for edge in part[1:])
     _expand_kernel[(*grid, ceil_div(widest, _OUTPUTS))](
         *(out, out.stride(0), store.up, store.ranks, store.scales, *shared),
-        *(store.up.shape[2], _TOKENS, tile, _OUTPUTS, 16 if aligned else 1),
+        *(store.up.shape[2], _TOKENS, tile, _OUTPUTS, align),
     )

@@ -44,6 +44,7 @@ class PeerHandler:
         prompt, seconds = seq.hashes.copy(), self._scheduler.meter.patience(seq.known - have)
         borrow = Borrow(cache.layout.format, seconds, prompt.root, seq.tokens(0, seq.known), have)
         pulls.append(prompt)
+        seq.pulled_at = cache.clock.monotonic()
         # What we have of the prefix must not be evicted to make room for the rest of it.
         ours = list(cache.match(prompt).blocks(cache.layout))
         cache.lease_all(ours)

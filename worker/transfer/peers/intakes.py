@@ -88,7 +88,7 @@ class Intakes:
         intake.seqs, intake.sealed, intake.awaited = seqs, len(intake.prompt), True
         self._scheduler.admission.pulls.append(intake.prompt)
         for seq in seqs:
-            seq.expected = len(intake.prompt)
+            seq.expected, seq.pulled_at = len(intake.prompt), self._cache.clock.monotonic()
         self._pull_next(intake.source)
 
     def drop(self, intake: Intake) -> None:

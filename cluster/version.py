@@ -1,0 +1,3 @@
+"""The release of kvmesh."""
+
+VERSION = "0.1.0"
