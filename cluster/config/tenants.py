@@ -66,9 +66,6 @@ class Tenant(BaseModel):
         return tuple(dict.fromkeys(map(_digest_of, keys)))
 
 
-DEFAULT_TENANT = Tenant(name=DEFAULT_NAME, api_keys=())
-
-
 def cache_name(tenant: str | None) -> str | None:
     return None if tenant == DEFAULT_NAME else tenant
 
@@ -81,6 +78,9 @@ def _digest_of(given: str) -> str:
     if key.lower() == key_digest(""):
         raise ValueError("holds the digest of an empty key")
     return key.lower()
+
+
+DEFAULT_TENANT = Tenant(name=DEFAULT_NAME, api_keys=())
 
 
 def read_tenants(file: Path, taken: Collection[str] = ()) -> list[Tenant]:

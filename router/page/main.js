@@ -6,12 +6,15 @@ import { byId, el, plural, show } from "./dom.js";
 import { chosenModel, offerModels, onModel, showModels } from "./models.js";
 import { showEvents, showGroups, showPrefixes, showRoutings } from "./panels.js";
 import { startPlayground } from "./playground.js";
+import { showUsage } from "./usage.js";
 
 const POLL_MS = 1000;
 const TIMEOUT_MS = 10000;
 
 let cluster = null;
 let refused = false; // polling rests until the user gives another key
+let paused = false; // the routing panel
+let scaleWasCutOff = false; // so its error says nothing once the server is back
 
 async function refresh() {
   const model = chosenModel();
@@ -26,6 +29,8 @@ async function refresh() {
   if (model !== chosenModel()) return; // another was picked meanwhile
   refused = false;
   document.body.className = "live";
+  if (!byId("offline").hidden && scaleWasCutOff) byId("scale-error").hidden = true;
+  byId("offline").hidden = true;
   askForKey(false);
   cluster = overview.cluster;
   const ready = decoding().filter((group) => group.state === "ready").length;
@@ -37,14 +42,16 @@ async function refresh() {
   show("hints", overview.hints.map((hint) => el("p.notice", hint)));
   showScaling();
   showCharts(overview.history);
-  showGroups(cluster.groups);
-  if (byId("pause").getAttribute("aria-pressed") === "false") showRoutings(overview.routings);
+  showGroups(cluster.groups, wanted() - staying().length);
+  if (!paused) showRoutings(overview.routings);
   showPrefixes(overview.prefixes);
   showEvents(overview.events);
+  showUsage(overview.usage);
 }
 
 function showFailure(error) {
   refused = error instanceof Refusal && [401, 403].includes(error.status);
+  byId("offline").hidden = refused;
   if (!refused) {
     document.body.classList.add("stale");
     return setStatus("lost", "unreachable");
@@ -61,7 +68,8 @@ function setStatus(kind, text) {
 }
 
 const decoding = () => cluster.groups.filter((group) => group.role === "both");
-const wanted = () => cluster.scaling.held ?? decoding().filter((g) => g.state !== "draining").length;
+const staying = () => decoding().filter((group) => group.state !== "draining");
+const wanted = () => cluster.scaling.held ?? staying().length;
 
 function scalingText({ held, min_replicas: least, max_replicas: most }) {
   const range = least === most ? `fixed at ${least}` : `autoscaling from ${least} to ${most}`;
@@ -82,7 +90,8 @@ async function scale(replicas) {
     byId("scale-error").hidden = true;
   } catch (error) {
     byId("scale-error").hidden = false;
-    show("scale-error", error.message);
+    scaleWasCutOff = !(error instanceof Refusal) || error.status >= 500;
+    show("scale-error", error instanceof Refusal ? error.message : "The server did not answer.");
   }
   await refresh();
 }
@@ -99,7 +108,9 @@ byId("scale-up").addEventListener("click", () => scale(wanted() + 1));
 byId("scale-down").addEventListener("click", () => scale(wanted() - 1));
 byId("scale-auto").addEventListener("click", () => scale(null));
 byId("pause").addEventListener("click", ({ target }) => {
-  target.setAttribute("aria-pressed", target.getAttribute("aria-pressed") === "false");
+  paused = !paused;
+  target.textContent = paused ? "Resume" : "Pause";
+  target.classList.toggle("on", paused);
 });
 onKey(refresh);
 onModel(refresh);

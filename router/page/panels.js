@@ -4,8 +4,16 @@ import { bar, clock, count, duration, el, percent, plural, show, titled } from "
 
 const empty = (text) => el("p.empty", text);
 
-export function showGroups(groups) {
-  show("groups", groups.length ? groups.map(groupCard) : empty("No group is running."));
+/** `coming` more have been asked for, and have no process yet. */
+export function showGroups(groups, coming) {
+  const cards = groups.map(groupCard);
+  if (coming > 0) {
+    cards.push(el("article.group",
+      el("div.head", el("b", coming > 1 ? plural(coming, "new group") : "A new group"),
+        el("span.pill.starting", "on its way")),
+      empty("Waiting for Ray to place and start it…")));
+  }
+  show("groups", cards.length ? cards : empty("No group is running."));
 }
 
 function groupCard(group) {
@@ -80,7 +88,7 @@ function rankLine(view) {
 
 export function showRoutings(routings) {
   if (!routings.length) return show("routings", empty("No request has been routed yet."));
-  const labels = ["Group", "Prefix held", "Load", "First token", "Cost"];
+  const labels = ["Group", "Held", "Load", "First token", "Cost"];
   const head = el("div.routing.labels",
     el("span", "Request"),
     el("div.candidate", labels.map((label) => el("span", label))),
@@ -93,6 +101,7 @@ function routingRow(routing) {
   const [{ pull_from: source }] = routing.candidates;
   const note = [
     routing.resumed && "resumed",
+    isTie(routing) && "tie",
     routing.decode_group && `decodes on ${routing.decode_group}`,
     source && `pull from ${source}`,
     outcome !== "done" && outcome,
@@ -105,6 +114,11 @@ function routingRow(routing) {
     el("div.pair",
       cached !== null && el("b", `${count(cached)} reused, ${duration(firstToken)}`),
       el("span", note.join(", "))));
+}
+
+function isTie({ candidates, group }) {
+  const { cost } = candidates.find((each) => each.group === group);
+  return cost !== null && candidates.filter((each) => each.cost === cost).length > 1;
 }
 
 function candidateLine(candidate, routing) {

@@ -4,13 +4,20 @@ import { call } from "./api.js";
 import { bar, byId, count, duration, el } from "./dom.js";
 import { offerModels } from "./models.js";
 
+const GROUP_COMMENT = ": x-kvmesh-group ";
+
 let messages = []; // ends with the user's last message, or with the reply to it
 let running = null; // the AbortController of the reply being streamed
 
 export function startPlayground() {
+  byId("send").addEventListener("click", (event) => {
+    const repeated = event.detail > 1; // a double click's second half would stop what its first sent
+    if (repeated || running) event.preventDefault();
+    if (!repeated) running?.abort();
+  });
   byId("chat-form").addEventListener("submit", (event) => {
     event.preventDefault();
-    if (running) return running.abort();
+    if (running) return;
     const content = byId("prompt").value.trim();
     if (!content) return;
     byId("prompt").value = "";
@@ -22,23 +29,29 @@ export function startPlayground() {
   byId("prompt").addEventListener("keydown", (event) => {
     if (event.key !== "Enter" || event.shiftKey || event.isComposing) return;
     event.preventDefault();
-    if (!running) byId("chat-form").requestSubmit();
+    byId("chat-form").requestSubmit();
   });
   byId("again").addEventListener("click", () => {
+    if (!mayRestart() || !byId("chat-form").reportValidity()) return;
     if (messages.at(-1).role === "assistant") messages.pop();
     converse();
   });
   byId("new-chat").addEventListener("click", () => {
+    if (!mayRestart()) return;
     messages = [];
     byId("chat").replaceChildren();
     setRunning(null);
+    byId("prompt").focus();
   });
 }
+
+const mayRestart = () => !running && messages.length > 0;
 
 function setRunning(controller) {
   running = controller;
   byId("send").textContent = running ? "Stop" : "Send";
-  byId("again").disabled = byId("new-chat").disabled = Boolean(running) || !messages.length;
+  // A button that is really disabled loses the focus.
+  for (const id of ["again", "new-chat"]) byId(id).setAttribute("aria-disabled", !mayRestart());
 }
 
 async function converse() {
@@ -66,7 +79,7 @@ async function stream(thought, answer) {
   const body = {
     model: byId("chat-model").value,
     messages,
-    max_tokens: byId("max-tokens").valueAsNumber,
+    max_tokens: byId("max-tokens").valueAsNumber || null,
     stream: true,
     stream_options: { include_usage: true },
   };
@@ -74,7 +87,8 @@ async function stream(thought, answer) {
   const response = await call("v1/chat/completions", { body, signal });
   let firstToken = null;
   let usage = null;
-  for await (const chunk of events(response)) {
+  const groups = [response.headers.get("x-kvmesh-group")].filter(Boolean);
+  for await (const chunk of events(response, (group) => groups.push(group))) {
     if (chunk.error) throw new Error(chunk.error.message);
     usage = chunk.usage ?? usage;
     const delta = chunk.choices[0]?.delta ?? {};
@@ -90,12 +104,12 @@ async function stream(thought, answer) {
   return el("div.receipt",
     bar(usage.prompt_tokens, ["device", reused]),
     el("b.reuse", `${count(reused)} of ${count(usage.prompt_tokens)} prompt tokens reused`),
-    el("span.id", response.headers.get("x-kvmesh-group")),
+    el("span.id", groups.join(" → ")),
     firstToken !== null && el("span", `first token ${duration(firstToken)}`));
 }
 
-/** The JSON of each server-sent event. */
-async function* events(response) {
+/** The JSON of each server-sent event. A comment tells when another group has taken over. */
+async function* events(response, onGroup) {
   const reader = response.body.pipeThrough(new TextDecoderStream()).getReader();
   let rest = "";
   for (let part = await reader.read(); !part.done; part = await reader.read()) {
@@ -103,6 +117,7 @@ async function* events(response) {
     rest = lines.pop();
     for (const line of lines) {
       if (line.startsWith("data: {")) yield JSON.parse(line.slice("data: ".length));
+      else if (line.startsWith(GROUP_COMMENT)) onGroup(line.slice(GROUP_COMMENT.length));
     }
   }
 }

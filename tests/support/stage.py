@@ -36,6 +36,7 @@ from kvmesh.cluster.protocol.request import (
     Finish,
     GenerateRequest,
     SamplingParams,
+    Stay,
     Task,
     TokenScore,
 )
@@ -198,7 +199,7 @@ class ScriptedGroup:
         if sampling.logprobs is not None:
             delta.scores = [TokenScore(-token)]
         if not sequence.begun:
-            sequence.begun, delta.cached_tokens = True, sequence.written - 1
+            sequence.begun, delta.cached_tokens, delta.stay = True, sequence.written - 1, Stay(0.0)
             if sampling.prompt_logprobs is not None and sequence.choice == 0:
                 delta.prompt_scores = [TokenScore(-1.0)] * (len(request.prompt) - 1)
         return delta

@@ -27,7 +27,14 @@ class _Part:
 
     owner: bytes
     order: EvictionOrder[Span] = field(default_factory=EvictionOrder)
-    pages: int = 0
+    passed: OrderedDict[Block, float] = field(default_factory=OrderedDict)  # with their last uses
+    passed_pages: int = 0
+    pages: int = 0  # those too
+
+    @property
+    def next_used(self) -> float:
+        """When the block that would go next was last used."""
+        return self.order.peek().last_used if self.order else next(iter(self.passed.values()))
 
 
 class Victims:
@@ -46,8 +53,7 @@ class Victims:
         self._part_of: dict[Span, _Part] = {}
         self._giving: tuple[_Part, int] | None = None  # and for how many more spans
         self._lanes: dict[Span, int] = {}  # bit masks, of the spans in the order
-        self._passed: OrderedDict[Block, float] = OrderedDict()  # with its last use until then
-        self._passed_pages = 0
+        self._passed: dict[Block, _Part] = {}
         self._passed_limit = total * _PASSED_SHARE
 
     def add(self, span: Span, lane: int) -> None:
@@ -58,15 +64,13 @@ class Victims:
         if not lanes >> lane & 1:
             self.pages += cost
             if span.passed >> lane & 1:
-                self._passed[span, lane] = span.last_used
-                self._passed_pages += cost
+                part = self._passed[span, lane] = self._part(span)
+                part.passed[span, lane] = span.last_used
+                part.pages, part.passed_pages = part.pages + cost, part.passed_pages + cost
                 return
             self._lanes[span] = lanes | 1 << lane
             if not lanes:
-                owner = self._tenancy.owner(span.root)
-                if owner not in self._parts:
-                    self._parts[owner] = _Part(owner)
-                self._part_of[span] = self._parts[owner]
+                self._part_of[span] = self._part(span)
             self._part_of[span].pages += cost
         self._part_of[span].order.add(span, counts_uses=self._resumes_anywhere or span.junction)
 
@@ -80,20 +84,19 @@ class Victims:
             else:
                 del self._lanes[span]
                 self._part_of.pop(span).order.discard(span)
-        elif self._passed.pop((span, lane), None) is not None:
+        elif part := self._passed.pop((span, lane), None):
+            del part.passed[span, lane]
             self.pages -= cost
-            self._passed_pages -= cost
+            part.pages, part.passed_pages = part.pages - cost, part.passed_pages - cost
 
     def pop(self) -> list[Block]:
         """Remove and return the blocks that are worth least."""
         part = self._next_to_give()
-        if self._passed:
-            oldest, used = next(iter(self._passed.items()))
-            crowded = self._passed_pages > self._passed_limit
-            if crowded or part is None or used <= part.order.peek().last_used:
+        if part.passed:
+            oldest, used = next(iter(part.passed.items()))
+            if part.passed_pages > self._passed_limit or used <= part.next_used:
                 self.discard(*oldest)
                 return [oldest]
-        assert part is not None
         del self._part_of[span := part.order.pop()]
         held = self._lanes.pop(span)
         lanes = [lane for lane in self._costs if held >> lane & 1]
@@ -104,14 +107,19 @@ class Victims:
     def pages_of(self, owner: bytes) -> int:
         return part.pages if (part := self._parts.get(owner)) else 0
 
-    def _next_to_give(self) -> _Part | None:
+    def _part(self, span: Span) -> _Part:
+        if (owner := self._tenancy.owner(span.root)) not in self._parts:
+            self._parts[owner] = _Part(owner)
+        return self._parts[owner]
+
+    def _next_to_give(self) -> _Part:
         """The tenant that has most for its weight, unless an idle one has something older."""
         if self._giving and self._giving[1] and self._giving[0].pages:
             self._giving = self._giving[0], self._giving[1] - 1
             return self._giving[0]
         parts, tenancy = [part for part in self._parts.values() if part.pages], self._tenancy
-        if len(parts) < 2:
-            return next(iter(parts), None)
+        if len(parts) == 1:
+            return parts[0]
 
         def held(part: _Part) -> float:
             holder = tenancy.holders[part.owner]
@@ -119,6 +127,6 @@ class Victims:
 
         idle = [part for part in parts if not tenancy.is_active(part.owner)]
         largest = sorted((part for part in parts if part not in idle), key=held)[-1:]
-        part = min([*idle, *largest], key=lambda part: part.order.peek().last_used)
+        part = min([*idle, *largest], key=lambda part: part.next_used)
         self._giving = part, len(parts) // _TENANTS_A_CHOICE
         return part

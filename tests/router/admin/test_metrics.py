@@ -10,6 +10,7 @@ from types import SimpleNamespace
 
 import httpx
 import pytest
+import yaml
 from prometheus_client.parser import text_string_to_metric_families
 
 from kvmesh.cluster.config.serve import ServeConfig
@@ -89,12 +90,13 @@ def board_queries():
     return [target["expr"] for panel in board["panels"] for target in panel.get("targets", ())]
 
 
-def test_every_query_of_the_grafana_board_names_real_metrics_and_labels(served):
+def test_every_query_of_the_board_and_the_alerts_names_real_metrics_and_labels(served):
     labels = {}
     for sample in scrape(served.urls[0]).samples:
         labels.setdefault(sample.name, set()).update(sample.labels)
     assert len(board_queries()) > 15
-    for query in board_queries():
+    (alerts,) = yaml.safe_load(BOARD.with_name("alerts.yaml").read_text())["groups"]
+    for query in board_queries() + [r["expr"] for r in alerts["rules"] if "kvmesh_" in r["expr"]]:
         names = set(re.findall(r"kvmesh_\w+", query))
         assert names and names <= labels.keys(), query
         used = re.findall(r"\w+", " ".join(re.findall(r"by \((.*?)\)", query)))

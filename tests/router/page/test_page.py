@@ -1,34 +1,20 @@
 """The live page in a real headless browser, before a real gateway and groups."""
 
 import re
-import shutil
 
 import pytest
-from playwright.sync_api import expect, sync_playwright
+from playwright.sync_api import expect
 
 from kvmesh.cluster.config.serve import ServeConfig
 from kvmesh.cluster.state.directory import ModelListing
 from kvmesh.local.admin_key import kept, key_for
 from tests.support.adapters import peft_adapter
+from tests.support.browser import IN_BROWSER, MARKUP, running_browser
 from tests.support.checkpoints import tiny_checkpoint
 from tests.support.gateway import StaticDirectory, running_gateway
 from tests.support.groups import running_group
 
-CHROMIUM = next(filter(None, map(shutil.which, ("chromium", "chromium-browser", "chrome"))), None)
-QUIET = [
-    "--disable-gpu",
-    "--disable-quic",
-    "--no-first-run",
-    "--disable-background-networking",
-    "--disable-component-update",
-    "--disable-sync",
-]
-MARKUP = "<img src=x onerror=alert(1)><b id=injected>"
-
-pytestmark = [
-    pytest.mark.slow,
-    pytest.mark.skipif(CHROMIUM is None, reason="needs chromium on PATH"),
-]
+pytestmark = IN_BROWSER
 
 
 def test_an_operator_gives_the_key_sees_reuse_and_adds_a_group():
@@ -41,15 +27,14 @@ def test_an_operator_gives_the_key_sees_reuse_and_adds_a_group():
         admin_key="sesame",
         speculative_config={"method": "suffix"},
     )
-    expect.set_options(timeout=90_000)
     directory = StaticDirectory()
     with (
         running_group(config, "first") as first,
         running_gateway(config, directory) as url,
-        sync_playwright() as playwright,
+        running_browser() as browser,
     ):
         directory.add(first)
-        page = playwright.chromium.launch(executable_path=CHROMIUM, args=QUIET).new_page()
+        page = browser.new_page()
         errors, fetched = [], []
         page.on("pageerror", lambda error: errors.append(error))
         page.on("request", lambda request: fetched.append(request.url))
@@ -78,6 +63,7 @@ def test_an_operator_gives_the_key_sees_reuse_and_adds_a_group():
         page.click("#scale-up")
         expect(page.locator("#scaling")).to_have_text("held at 2")
         assert directory.holding == 2
+        expect(page.locator(".group .pill")).to_have_text(["ready", "on its way"])
         directory.announce("second")
         expect(page.locator(".group .pill")).to_have_text(["ready", "starting"])
         with running_group(config, "second") as second:
@@ -104,15 +90,14 @@ def test_an_operator_picks_a_model_and_chats_with_its_adapter():
         model=str(base), kv_cache_tokens=2048, lora_modules={MARKUP: str(peft_adapter(base))}
     )
     broken = ServeConfig(model=str(base), served_model_name="broken")
-    expect.set_options(timeout=90_000)
-    with running_group(config, "first") as group, sync_playwright() as playwright:
+    with running_group(config, "first") as group, running_browser() as browser:
         directory = StaticDirectory()
         directory.listed_models = [
             ModelListing("a", broken, "", StaticDirectory(), failure=MARKUP),
             second := ModelListing("b", config, "", StaticDirectory([group])),
         ]
         with running_gateway(ServeConfig(models=[]), directory) as url:
-            page = playwright.chromium.launch(executable_path=CHROMIUM, args=QUIET).new_page()
+            page = browser.new_page()
             page.goto(url)
             expect(page.locator("#models .pill")).to_have_text(["failed", "ready"])
             expect(page.locator("#hints")).to_have_text(f"broken has failed: {MARKUP}.")
@@ -138,9 +123,7 @@ def test_an_operator_picks_a_model_and_chats_with_its_adapter():
 def test_the_printed_link_opens_the_page_and_leaves_no_key_in_any_address(tmp_path, monkeypatch):
     monkeypatch.setenv("XDG_STATE_HOME", str(tmp_path))
     config = ServeConfig(model=str(tiny_checkpoint()), api_key="user", admin_key="sesame")
-    expect.set_options(timeout=90_000)
-    with running_gateway(config, []) as url, sync_playwright() as playwright:
-        browser = playwright.chromium.launch(executable_path=CHROMIUM, args=QUIET)
+    with running_gateway(config, []) as url, running_browser() as browser:
         made = key_for("sesame", "127.0.0.1", int(url.rpartition(":")[2]))
         with kept(made) as forwarder:
             for links in ([made.link], [forwarder.as_uri()], [url, made.link]):
@@ -179,8 +162,8 @@ def test_a_page_of_an_allowed_origin_streams_from_the_api_and_no_other_does(key)
         other = allowed.replace("127.0.0.1", "localhost")
         config = ServeConfig(model=config.model, allowed_origins=[allowed], api_key=key)
         directory = StaticDirectory([group])
-        with running_gateway(config, directory) as url, sync_playwright() as playwright:
-            page = playwright.chromium.launch(executable_path=CHROMIUM, args=QUIET).new_page()
+        with running_gateway(config, directory) as url, running_browser() as browser:
+            page = browser.new_page()
             page.goto(f"{allowed}/health")
             status, headers, text = page.evaluate(FETCH, [url, key, "/v1/completions", body])
             assert (status, headers["x-kvmesh-group"]) == (200, "first")
