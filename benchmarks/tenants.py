@@ -122,7 +122,8 @@ class Traffic:
 def describe(name: str, tally: Tally, idle: Tally) -> None:
     print(
         f"{name}: {tally.statuses[429]} of {tally.statuses.total()} refused, "
-        f"{tally.hits:.0%} hits, first token {1000 * tally.median:.0f} ms ({tally.median / idle.median:.1f}x)"
+        f"{tally.hits:.0%} hits, first token {1000 * tally.median:.0f} ms "
+        f"({tally.median / idle.median:.1f}x)"
     )
 
 
@@ -149,6 +150,7 @@ def main() -> None:
     parser.add_argument("--seconds", type=float, default=60, help="of each flood")
     options = parser.parse_args()
     settings = {"max_num_seqs": BATCH, "kv_cache_tokens": POOL, "speculative_config": NO_DRAFTS}
+    settings["first_token_ms"] = 2000  # a CPU's default would let the flood queue for minutes
     with tempfile.TemporaryDirectory() as folder:
         file = Path(folder, "tenants.yaml")
         file.write_text(json.dumps([{"name": n, "api_keys": [n]} for n in ("light", "heavy")]))

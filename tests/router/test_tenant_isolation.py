@@ -25,7 +25,7 @@ def config_for(tmp_path, **settings):
     return tiny_config(tenants=tenants, api_key="own-key", admin_key="admin-key", **settings)
 
 
-def post(url, path, tenant, **body):
+def post(url, path, tenant, /, **body):
     return httpx.post(url + path, json=body, headers=key_of(tenant), timeout=120)
 
 
