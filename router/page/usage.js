@@ -31,7 +31,7 @@ function tenantRow(tenant, total) {
   ];
   return el("div.tenant",
     el("b", name),
-    el("span.aside", terms.filter(Boolean).join(", ")),
+    el("span.aside", terms.filter(Boolean).join(" · ")),
     bar(total, ["leased", work(tenant)]),
     el("span.aside.used", used.filter(Boolean).join(" · ")));
 }
