@@ -135,7 +135,7 @@ class FakeRank:
 
 
 class FakeRankActor(RankActor):
-    def _new_rank(self, config: GroupSettings, placement: RankPlacement) -> Any:
+    def _new_rank(self, config: GroupSettings, placement: RankPlacement, weights: Any) -> Any:
         return FakeRank(config, placement)
 
 

@@ -12,6 +12,7 @@ class ModelLimits:
     vocab_size: int  # of the logits, which a tokenizer's may differ from
     max_model_len: int  # prompt plus output
     speculates: bool = False  # some group has a use for a request's prediction
+    generates: bool = True  # False if the checkpoint has no output head
 
 
 class Superseded(RequestError):

@@ -25,6 +25,7 @@ from kvmesh.router.admin.gateway_metrics import GatewayMetrics
 from kvmesh.router.admin.monitor import Monitor
 from kvmesh.router.admin.notices import AdaptersChanged, Notice, Notices
 from kvmesh.router.admin.routes import AdminRoutes
+from kvmesh.router.admin.weight_routes import WeightRoutes
 from kvmesh.router.backend import Backend
 from kvmesh.router.endpoints import add_routes
 from kvmesh.router.fleet.clear_tracker import ClearTracker
@@ -89,6 +90,7 @@ class Gateway:
         add_routes(self.app, catalog, self._responses if config.response_store_size else None)
         AdminRoutes(config, catalog, self._monitor, self._responses, notices).add_to(self.app)
         AdapterRoutes(catalog, notices).add_to(self.app)
+        WeightRoutes(catalog).add_to(self.app)
         public = add_page(self.app) | {"/health"}
         self.app.add_middleware(Tracing, metrics, self._clears, trails, self._spans)
         guard(self.app, config, tenants, public)
@@ -124,6 +126,7 @@ class Gateway:
         for host in self.hosts.every():
             if host.service is not None:
                 host.service.prompts.clear(notice.scope)
+                host.service.retrieval.prompts.clear(notice.scope)
 
 
 def check_servable(config: ServeConfig, group: GroupInfo, scratch: Path) -> None:

@@ -17,6 +17,7 @@ from kvmesh.cluster.config.values import Size, sendable_key, usual_spelling
 
 # Serve needs some upper bound, even where the user gave none.
 _MOST_GROUPS = 1024
+MOST_LOGPROBS = 1024
 
 # These belong to the endpoint, and all others to each model.
 ENDPOINT_SETTINGS = {
@@ -91,6 +92,11 @@ class ServeConfig(GroupSettings):
     """The most prefill groups. Unset: as many as at the start."""
     prefill_tensor_parallel_size: int | None = Field(default=None, ge=1)
     """Ranks that share each layer in a prefill group. Unset: as in the other groups."""
+
+    logprobs_mode: Literal["raw_logprobs", "processed_logprobs"] = "raw_logprobs"
+    """Whether a reply's logprobs are of the raw logits, or of the distribution that was sampled."""
+    max_logprobs: int = Field(default=20, ge=0, le=MOST_LOGPROBS)
+    """The most alternatives that a request may ask for at each token."""
 
     api_key: SecretStr | tuple[SecretStr, ...] | None = None
     """The key that clients must send, or several. Also read from KVMESH_API_KEY, with commas."""

@@ -101,7 +101,7 @@ def _everything(value: Any) -> bool:
 
 _TLS = "kvmesh speaks plain HTTP; put a proxy with TLS in front of it"
 _TEXT = "only text is served"
-_GENERATES = "only generation is served"
+_TASKS = "a decoder generates, embeds and reranks, as each request asks"
 _NO_CODE = "a checkpoint's code is never run"
 _LOGS = "each request gets a line in the log, without its text; --log-level warning drops it"
 _KERNELS = "kvmesh chooses its own kernels; see --kernels and --enforce-eager"
@@ -138,7 +138,7 @@ VLLM_FLAGS: dict[str, VllmFlag] = {
     "hf_token": _only("export HF_TOKEN, since any user can read a command line", takes="many"),
     "model_impl": _only("kvmesh has its own implementation of each family", "auto", "vllm"),
     "disable_sliding_window": _off("a model's sliding window is always applied"),
-    **_each(_only(_GENERATES, "auto", "generate"), "task runner convert"),
+    **_each(_only(_TASKS, "auto", "generate", "embed", "pooling", "score"), "task runner convert"),
     "quantization_config": _only("the checkpoint's own is read; see --quantization"),
     "max_cpu_loras": _any("each node keeps the adapters' files, and reads them on demand"),
     "lora_dtype": _only("adapters are held as wide as the weights", "auto"),
@@ -165,10 +165,6 @@ VLLM_FLAGS: dict[str, VllmFlag] = {
     "enable_prompt_tokens_details": _any("usage always has cached_tokens", "nothing"),
     "enable_force_include_usage": _off("a stream has usage if its request asks for it"),
     "return_tokens_as_token_ids": _off("a request must ask for that itself"),
-    "max_logprobs": _when(
-        "a request may ask for up to 20", lambda value: 0 <= _read(int, value, "a number") <= 20
-    ),
-    "logprobs_mode": _only("logprobs are those of the raw logits", "raw_logprobs"),
     "guided_decoding_backend": _any(_GRAMMARS),
     "structured_outputs_config": VllmFlag(
         "one", f"{_GRAMMARS}, with the options of each request", _structured_outputs
@@ -201,7 +197,7 @@ VLLM_FLAGS: dict[str, VllmFlag] = {
         "max_long_partial_prefills stream_interval mamba_cache_mode tokenizer_pool_size "
         "max_parallel_loading_workers safetensors_load_strategy",
     ),
-    "enable_sleep_mode": _off("a group cannot sleep; see --min-replicas 0"),
+    "enable_sleep_mode": _any("/sleep always works", "nothing"),
     **_each(
         _any(_KERNELS),
         "compilation_config optimization_level attention_backend max_seq_len_to_capture "

@@ -11,6 +11,7 @@ from kvmesh.cluster.config.model import ModelSettings
 from kvmesh.cluster.errors import StartupError
 from kvmesh.cluster.model_files.agreement import Agree
 from kvmesh.cluster.model_files.hub import Repository, Wanted, note_commit
+from kvmesh.cluster.model_files.sentence_files import MODULES, sentence_files
 
 Settings = TypeVar("Settings", bound=ModelSettings)
 
@@ -36,6 +37,7 @@ _METADATA = replace(
         "config.json",
         "generation_config.json",
         "hf_quant_config.json",
+        MODULES,
         ADAPTER_CONFIG,
         *_TEXT.names,
     ),
@@ -61,6 +63,9 @@ def fetch_metadata(config: ModelSettings) -> Path:
         raise StartupError(f"the model {config.model!r} is not a folder")
     else:
         folder = repository(config).snapshot(config.revision, _METADATA)
+        if more := sentence_files(folder):
+            wanted = replace(_METADATA, names=(*_METADATA.names, *more))
+            folder = repository(config).snapshot(folder.name, wanted)
     if (folder / ADAPTER_CONFIG).is_file():
         raise StartupError(
             f"the model {config.model!r} holds {ADAPTER_CONFIG}, so it is an adapter: serve its "

@@ -14,6 +14,7 @@ from kvmesh.cluster.model_files.checkpoint import (
     tokenizer_files,
 )
 from kvmesh.cluster.model_files.model_text import GIVEN_DEFAULTS, ModelText, served_settings
+from kvmesh.cluster.model_files.sentence_files import sentence_files
 
 Stamps = dict[Path, tuple[int, ...] | None]
 
@@ -23,11 +24,13 @@ _OWN_FILES = ("config.json", "generation_config.json")
 class ModelFiles:
     def __init__(self, config: ModelSettings, adapters: dict[str, Adapter] | None = None) -> None:
         self._stamps: Stamps = {}
+        self.weights: list[Path] = []  # once a rank has found them
         if is_folder(config):  # as given, since it may be a link that comes to point elsewhere
             self.watch([Path(config.model).expanduser() / "config.json"])
         self.folder = fetch_metadata(config)
         tokenizer = fetch_tokenizer(config)
-        self._paths = {name: self.folder / name for name in _OWN_FILES} | {
+        own = *_OWN_FILES, *sentence_files(self.folder)
+        self._paths = {name: self.folder / name for name in own} | {
             path.relative_to(tokenizer).as_posix(): path for path in tokenizer_files(tokenizer)
         }
         if config.generation_config not in ("auto", "vllm"):

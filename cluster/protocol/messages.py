@@ -33,6 +33,7 @@ class GroupState(StrEnum):
     STARTING = "starting"
     READY = "ready"
     DRAINING = "draining"
+    ASLEEP = "asleep"
 
 
 class RankInfo(Struct, frozen=True):
@@ -68,6 +69,7 @@ class GroupInfo(Struct, frozen=True):
     speculation: str | None = None  # the method of speculative decoding, unless it is off
     adapter_slots: int = 0
     adapter_rank: int = 0  # the largest that a slot holds
+    generates: bool = True  # False if the checkpoint has no output head
 
 
 class Place(Struct, frozen=True, array_like=True, gc=False):
@@ -261,6 +263,10 @@ class Recall(_Tagged):
     request_id: str
 
 
+class Parting(_Tagged):
+    """To a draining group: the gateway has heard the end of all that it sent there."""
+
+
 class WantSnapshot(_Tagged):
     pass
 
@@ -323,6 +329,16 @@ class Heartbeat(_Tagged):
 
 
 ToGroup = (
-    Hello | Submit | Expect | Sealed | Cancel | Recall | WantSnapshot | Clear | Copies | ListDisk
+    Hello
+    | Submit
+    | Expect
+    | Sealed
+    | Cancel
+    | Recall
+    | Parting
+    | WantSnapshot
+    | Clear
+    | Copies
+    | ListDisk
 )
 ToGateway = Snapshot | Update | Cleared | DiskListed | ModelTextReply | Heartbeat

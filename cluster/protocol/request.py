@@ -39,8 +39,11 @@ class SamplingParams(Struct, frozen=True, omit_defaults=True):
     min_tokens: int = 0  # the same, for the output alone
     begin_suppress_tokens: tuple[int, ...] = ()  # never the output's first token
     stop_token_ids: tuple[int, ...] = ()  # with the model's end tokens, unless it ignores them
+    allowed_token_ids: tuple[int, ...] = ()  # if any, nothing else is sampled
     logprobs: int | None = None  # how many alternatives beside each sampled token's own
-    prompt_logprobs: int | None = None  # the same for each prompt token but the first
+    processed: bool = False  # those are of the distribution that is sampled, not the raw logits
+    prompt_logprobs: int | None = None  # the same for the prompt's tokens, which are always raw
+    score_from: int = 1  # the first of those that is scored
     grammar: Grammar | None = None
 
 
@@ -49,7 +52,20 @@ class Task(StrEnum):
 
     GENERATE = "generate"
     SCORE = "score"  # sample nothing; give the prompt's scores, if `prompt_logprobs` asks for them
+    EMBED = "embed"  # sample nothing; pool the prompt's hidden states
     PREFILL = "prefill"  # sample the first token, and keep the blocks for another group to pull
+
+
+class PoolingMode(StrEnum):
+    LAST = "last"
+    SUM = "sum"
+    WEIGHTED = "weighted"  # a sum, by positions that count from 1
+    MAX = "max"
+
+
+class Pooling(Struct, frozen=True, array_like=True):
+    mode: PoolingMode = PoolingMode.LAST
+    start: int = 0  # the first position that counts
 
 
 class GenerateRequest(Struct, frozen=True, omit_defaults=True):
@@ -70,6 +86,19 @@ class GenerateRequest(Struct, frozen=True, omit_defaults=True):
     cached_at_most: int | None = None
     adapter: Adapter | None = None  # its digest is in `cache_key` too
     weight: float = 1.0  # of its tenant, in a group's fair shares
+    pooling: Pooling | None = None  # for `Task.EMBED`
+
+    @property
+    def samples(self) -> bool:
+        return self.task not in (Task.SCORE, Task.EMBED)
+
+    @property
+    def reads_from(self) -> int | None:
+        """The first position whose hidden state it needs, for which no cache can stand in."""
+        if self.sampling.prompt_logprobs is not None:
+            return self.sampling.score_from - 1
+        pooling = self.pooling
+        return pooling.start if pooling and pooling.mode is not PoolingMode.LAST else None
 
     @property
     def shift(self) -> float:
@@ -98,7 +127,7 @@ class Finish(StrEnum):
 
 
 class TokenScore(Struct, frozen=True, array_like=True):
-    """A token's log-probability under the raw logits, and the likeliest tokens, best first."""
+    """A token's log-probability, and the likeliest tokens, best first."""
 
     logprob: float
     top: tuple[tuple[int, float], ...] = ()
@@ -121,8 +150,9 @@ class Delta(Struct, array_like=True, omit_defaults=True, gc=False):
     scores: list[TokenScore] | None = None  # one for each of `tokens`
     # These two come whole and once, in a choice's first delta.
     cached_tokens: int | None = None
-    prompt_scores: list[TokenScore] | None = None  # for prompt[1:]; choice 0 only
+    prompt_scores: list[TokenScore] | None = None  # for prompt[score_from:]; choice 0 only
     error: str | None = None
     accepted_drafts: int = 0  # of `tokens`, those that were drafted
     rejected_drafts: int = 0  # drafted tokens that were verified, and dropped
     stay: Stay | None = None  # in a choice's first delta
+    pooled: bytes | None = None  # float32, for `Task.EMBED`

@@ -22,6 +22,7 @@ from kvmesh.cluster.errors import StartupError
 from kvmesh.cluster.protocol.messages import GroupState
 from kvmesh.cluster.ray_internals import RayKeyValues, WaitingKeyValues
 from kvmesh.cluster.state.directory import AdapterChange, GroupListing
+from kvmesh.cluster.state.orders import Orders
 
 NAMESPACE = "kvmesh"
 
@@ -153,6 +154,24 @@ class AppState:
 
     def tenants(self, deployment: str) -> bytes | None:
         return self._get(f"agreed/{deployment}/tenants")
+
+    def orders(self, deployment: str) -> Orders:
+        data = self._get(f"agreed/{deployment}/orders")
+        return msgspec.msgpack.decode(data, type=Orders) if data else Orders()
+
+    def give_orders(self, deployment: str, orders: Orders) -> None:
+        self._put(f"agreed/{deployment}/orders", msgspec.msgpack.encode(orders))
+
+    def note(self, deployment: str, name: str, value: str | None) -> None:
+        """Replace a value of the kind that `agree` gives, or with None drop it."""
+        if value is None:
+            self._delete(f"agreed/{deployment}/{name}")
+        else:
+            self._put(f"agreed/{deployment}/{name}", value.encode())
+
+    def noted(self, deployment: str, name: str) -> str | None:
+        data = self._get(f"agreed/{deployment}/{name}")
+        return None if data is None else data.decode()
 
     def report_start_failure(self, part: str, error: BaseException, deployment: str = "") -> None:
         """Leave the reason why a group or gateway could not start, for `kvmesh serve` to show.

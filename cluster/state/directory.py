@@ -12,6 +12,7 @@ from kvmesh.cluster.config.serve import ServeConfig
 from kvmesh.cluster.model_files.adapter import Adapter
 from kvmesh.cluster.model_files.agreement import Agree, alone
 from kvmesh.cluster.protocol.messages import GroupInfo, GroupState
+from kvmesh.cluster.state.orders import Control, Standing
 from kvmesh.cluster.state.response_store import KeyValues
 
 
@@ -25,6 +26,7 @@ class GroupListing(Struct, frozen=True):
     serves_from: float | None = 0.0
     refusal: str | None = None  # why it has loaded and does not join
     role: Role = Role.BOTH
+    standing: Standing = Standing()
 
     @property
     def version(self) -> str | None:
@@ -54,6 +56,8 @@ class Directory(Protocol):
 
     async def models(self) -> list[ModelListing]:
         """An endpoint's several models, the oldest first. Cheap enough to call every second."""
+
+    def control(self, deployment: str) -> Control: ...
 
     async def keep_tenants(self, deployment: str, tenants: bytes) -> None:
         """An endpoint's last good list, for a gateway that starts while their file is broken."""

@@ -21,6 +21,7 @@ def rivals(own: GroupListing, listings: Iterable[GroupListing]) -> list[GroupLis
         other
         for other in listings
         if other.deployment == own.deployment
+        and other.standing.weights == own.standing.weights
         and other.version not in (None, own.version)
         and other.state is not GroupState.DRAINING
         and other.refusal is None

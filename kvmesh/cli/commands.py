@@ -13,6 +13,7 @@ from kvmesh.cli import check, process_title
 from kvmesh.cli.bench import bench
 from kvmesh.cli.chat import chat
 from kvmesh.cli.options import Command, CommandGroup
+from kvmesh.cli.run_batch import run_batch
 from kvmesh.cli.serve_flags import ServeCommand, parameters, settings_of
 from kvmesh.cli.simulate import simulate
 from kvmesh.cli.status import status
@@ -80,7 +81,7 @@ def build_cli() -> typer.Typer:
         with_flags.__signature__ = inspect.Signature(flags)  # type: ignore[union-attr]
         with_flags.__annotations__ = {p.name: p.annotation for p in flags}
         cli.command(cls=ServeCommand, epilog=examples)(with_flags)
-    for command in (chat, status, bench, simulate):
+    for command in (chat, status, run_batch, bench, simulate):
         cli.command(cls=Command)(command)
     return cli
 

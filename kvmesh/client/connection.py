@@ -17,7 +17,7 @@ _READ_SECONDS = 30.0
 class ServerClient:
     def __init__(self, url: str, key: str | None, direct: bool = False) -> None:
         """A `direct` one passes by any proxy that the environment names."""
-        self._direct = direct
+        self.direct = direct
         url = url.strip() if "://" in url else f"http://{url.strip()}"
         self.url = url.rstrip("/").removesuffix("/v1")  # as OpenAI clients are given it
         key = (key or "").strip()
@@ -31,6 +31,10 @@ class ServerClient:
                 return json.loads(response.read())
             except ValueError:
                 raise ServerError(f"{self.url} does not answer like a kvmesh server") from None
+
+    def post(self, path: str, body: object) -> Any:
+        with self._request("POST", path, body, None) as response:
+            return json.loads(response.read())
 
     @contextlib.contextmanager
     def stream(self, path: str, body: object) -> Iterator[tuple[str, Iterator[Any]]]:
@@ -53,10 +57,10 @@ class ServerClient:
                 content=content,
                 headers=headers,
                 timeout=timeout,
-                trust_env=not self._direct,
+                trust_env=not self.direct,
             ) as response:
                 if not response.is_success:
-                    raise ServerError(self._refusal(response))
+                    raise ServerError(self.refusal(response))
                 yield response
         except httpx.ConnectError as error:
             raise ServerError(
@@ -65,9 +69,9 @@ class ServerClient:
         except (httpx.HTTPError, httpx.InvalidURL) as error:
             raise ServerError(f"the request to {self.url} failed: {error}") from None
 
-    def _refusal(self, response: httpx.Response) -> str:
+    def refusal(self, response: httpx.Response) -> str:
         if response.status_code == 401:
-            kind = "admin" if "/admin/" in response.url.path else "API"
+            kind = "API" if "/v1/" in response.url.path else "admin"
             problem = "refused the key" if self.headers else "needs a key"
             return f"{self.url} {problem}; pass its {kind} key with --{kind.lower()}-key"
         try:

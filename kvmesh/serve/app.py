@@ -20,7 +20,8 @@ from kvmesh.serve.autoscaler import autoscaling_config
 from kvmesh.serve.ingress import GatewayReplica, check_text
 from kvmesh.serve.resources import Capacity, bundles_of, fit_all
 from kvmesh.serve.statuses import deployment_name
-from kvmesh.worker.serve.replica import RETIRE_SLACK_SECONDS, GroupReplica, GroupSpec
+from kvmesh.worker.serve.replica import RETIRE_SLACK_SECONDS, GroupReplica
+from kvmesh.worker.serve.spec import GroupSpec
 
 # Folders are left out: one that suits the launching machine may not exist on the nodes.
 _HUB_SETTINGS = (

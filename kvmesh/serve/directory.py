@@ -17,6 +17,7 @@ from kvmesh.cluster.config.roles import Role
 from kvmesh.cluster.config.serve import ServeConfig
 from kvmesh.cluster.state.app_state import AppState, ModelRecord
 from kvmesh.cluster.state.directory import AdapterChange, GroupListing, ModelListing
+from kvmesh.serve.control import RayControl
 from kvmesh.serve.statuses import Statuses
 from kvmesh.worker.transfer.tiers.disk.purge import purge_idle
 
@@ -82,6 +83,9 @@ class RayDirectory:
 
     async def change_adapter(self, name: str, change: AdapterChange | None) -> None:
         await self._call(self._app_state.change_adapter, name, change)
+
+    def control(self, deployment: str) -> RayControl:
+        return RayControl(self._app_state, deployment)
 
     async def keep_tenants(self, deployment: str, tenants: bytes) -> None:
         await self._call(self._app_state.keep_tenants, deployment, tenants)

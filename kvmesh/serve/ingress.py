@@ -25,6 +25,7 @@ from kvmesh.cluster.state.app_state import AppState, ModelRecord, scratch_folder
 from kvmesh.serve import shared_port
 from kvmesh.serve.direct_http import DirectHttp
 from kvmesh.serve.directory import RayDirectory
+from kvmesh.serve.handle import HandleMethods
 from kvmesh.serve.no_delay import NoDelay
 from kvmesh.serve.statuses import is_deleted
 
@@ -46,7 +47,7 @@ def check_text(settings: GroupSettings, group: GroupInfo) -> None:
     check_servable(ServeConfig(**dict(settings)), group, scratch_folder())
 
 
-class GatewayReplica:
+class GatewayReplica(HandleMethods):
     async def __init__(  # type: ignore[misc]
         self,
         config: ServeConfig,
@@ -91,6 +92,7 @@ class GatewayReplica:
             raise
         if listener is None:
             self._gateway.app.add_middleware(NoDelay)
+        self._asgi = self._gateway.app
         await self._gateway.start()
         if listener is not None:
             self._http = DirectHttp(

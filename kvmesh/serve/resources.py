@@ -13,7 +13,7 @@ from kvmesh.cluster.errors import StartupError
 from kvmesh.cluster.ray_internals import local_gpus
 from kvmesh.cluster.state.app_state import any_group_lives
 from kvmesh.worker.serve.cores import usable_cores
-from kvmesh.worker.serve.replica import ranks_in_bundle
+from kvmesh.worker.serve.spec import ranks_in_bundle
 
 # Enough for Ray to spread groups over nodes and keep them off a head with no CPUs, while leaving
 # room for any number of ranks on a small machine.

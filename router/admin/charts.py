@@ -84,7 +84,8 @@ class Charts:
         counters = {group: m.load.counters for group, m in members.items() if m.load.counters}
         for group in counters.keys() & self._counters.keys():
             work.add(counters[group], 1)
-            work.add(self._counters[group], -1)
+            if counters[group].steps >= self._counters[group].steps:  # else it has loaded anew
+                work.add(self._counters[group], -1)
         self._counters = counters
         self.work.append(work)
 

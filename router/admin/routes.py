@@ -34,6 +34,7 @@ from kvmesh.router.pipeline.catalog import Catalog
 
 _MSGPACK_TYPES = ("application/msgpack", "application/x-msgpack", "application/vnd.msgpack")
 _BLOCKS_A_TURN = 1024
+_HEALTHY = ModelState.READY, ModelState.RESTING, ModelState.ASLEEP
 
 
 class ScaleRequest(BaseModel):
@@ -134,10 +135,10 @@ class AdminRoutes:
         app.add_api_route("/admin/overview", self.overview, include_in_schema=False)
 
     async def health(self) -> Response:
-        """200 if some model would serve a request, at once or by waking a group; else 503."""
+        """200 if some model would serve a request, at once or once a group wakes; else 503."""
         states = {host.state for host in self._catalog.models()} or {ModelState.STARTING}
         best = next(state for state in ModelState if state in states)
-        return _json(Health(best), 200 if best in (ModelState.READY, ModelState.RESTING) else 503)
+        return _json(Health(best), 200 if best in _HEALTHY else 503)
 
     async def version(self) -> Response:
         """The release of kvmesh."""

@@ -1,4 +1,4 @@
-"""The routes that generate. Each reads its dialect's body into a spec, and names its writer."""
+"""The routes that run the model. Each reads its dialect's body, and names what writes the reply."""
 
 import asyncio
 
@@ -11,10 +11,11 @@ from kvmesh.router.api.openai.chat import ChatRequest, ChatWriter
 from kvmesh.router.api.openai.completions import CompletionRequest, CompletionWriter
 from kvmesh.router.api.openai.responses import ResponseWriter
 from kvmesh.router.api.openai.responses_fields import ResponsesRequest, ResponsesTurn
+from kvmesh.router.api.retrieval import EmbeddingsRequest, RerankRequest
 from kvmesh.router.endpoints.stored_responses import StoredResponses
 from kvmesh.router.http.body import read_into
 from kvmesh.router.pipeline.catalog import Catalog, Offer
-from kvmesh.router.pipeline.handler import GenerationResponse
+from kvmesh.router.pipeline.handler import GenerationResponse, RetrievalResponse
 from kvmesh.router.pipeline.spec import GenerationSpec
 
 
@@ -30,6 +31,14 @@ class GenerateEndpoints:
     async def create_chat_completion(self, request: Request) -> Response:
         body, spec = await read_into(request, ChatRequest, lambda body: (body, body.spec()))
         return GenerationResponse(self._catalog, request, spec, ChatWriter, body)
+
+    async def create_embedding(self, request: Request) -> Response:
+        body, inputs = await read_into(request, EmbeddingsRequest, lambda b: (b, b.inputs()))
+        return RetrievalResponse(self._catalog, request, inputs, body.reply)
+
+    async def rerank(self, request: Request) -> Response:
+        body, inputs = await read_into(request, RerankRequest, lambda b: (b, b.inputs()))
+        return RetrievalResponse(self._catalog, request, inputs, body.reply)
 
     async def create_message(self, request: Request) -> Response:
         body, spec = await read_into(request, MessagesRequest, lambda body: (body, body.spec()))

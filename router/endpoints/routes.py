@@ -9,7 +9,7 @@ from starlette.requests import Request
 from starlette.responses import Response
 
 from kvmesh.cluster.state.response_store import ResponseStore
-from kvmesh.router.api import model
+from kvmesh.router.api import model, retrieval
 from kvmesh.router.api.anthropic import messages
 from kvmesh.router.api.anthropic.fields import CountTokensRequest, MessagesRequest
 from kvmesh.router.api.openai import chat, completions
@@ -64,6 +64,15 @@ def add_routes(app: FastAPI, catalog: Catalog[Offer], store: ResponseStore | Non
         "OpenAI",
         operation(ResponsesRequest, ResponseObject, stream=True),
     )
+    embeds = operation(retrieval.EmbeddingsRequest, retrieval.Embeddings)
+    add("/v1/embeddings", generate.create_embedding, "OpenAI", embeds)
+    add(
+        "/v1/rerank",
+        generate.rerank,
+        "Cohere",
+        operation(retrieval.RerankRequest, retrieval.Ranking),
+    )
+    app.add_api_route("/v2/rerank", generate.rerank, methods=["POST"], include_in_schema=False)
     stored = "/v1/responses/{response_id}"
     add(stored, kept.retrieve_response, "OpenAI", operation(None, ResponseObject))
     add(stored, kept.delete_response, "OpenAI", operation(None, DeletedResponse), "DELETE")

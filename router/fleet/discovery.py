@@ -102,14 +102,16 @@ class Discovery:
             registry.note_hold(await self._directory.held())
             if self._has_prefill_groups:
                 registry.note_hold(await self._directory.held(Role.PREFILL), Role.PREFILL)
+        registry.note_unlisted(listings)
+        for member in list(registry.members.values()):
+            if not member.listed and not self._dispatcher.uses(member):
+                await self._remove(member)
+                if not any(listing.id == member.id for listing in listings):
+                    registry.note_left(member)
         registry.note_listings(listings, began)
         for member in registry.members.values():
             if member.listing.info is not None and member not in self._link_tasks:
                 self._link_tasks[member] = asyncio.create_task(self._keep_linked(member))
-        for member in list(registry.members.values()):
-            if not member.listed and not self._dispatcher.uses(member):
-                await self._remove(member)
-                registry.note_left(member)
         if self._dispatcher.waiting and not registry.ready():
             async with asyncio.timeout(DIRECTORY_TIMEOUT):
                 await self._directory.wake()

@@ -7,7 +7,7 @@ from kvmesh.cluster.config.roles import Role
 from kvmesh.cluster.config.serve import ServeConfig
 from kvmesh.cluster.model_files.adapter import Adapter
 from kvmesh.cluster.model_files.served_model import ServedModel
-from kvmesh.cluster.protocol.messages import Cancel, GroupState, Update
+from kvmesh.cluster.protocol.messages import Cancel, GroupState, Parting, Update
 from kvmesh.cluster.protocol.request import Delta, Finish, GenerateRequest
 from kvmesh.router.backend import ModelLimits, Superseded
 from kvmesh.router.fleet.attempts import Active, Attempt
@@ -25,6 +25,9 @@ from kvmesh.router.http.trail import trail
 from kvmesh.router.routing import Decision, Fallback, Split
 
 log = logging.getLogger(__name__)
+
+
+_KNOWN_VERSIONS = 64  # a trainer makes one after another
 
 
 class Dispatcher:
@@ -77,6 +80,9 @@ class Dispatcher:
         while version not in self._limits:
             await self._wait_queue.wait_for_group()
         return self._limits[version]
+
+    async def wait_for_group(self) -> None:
+        await self._wait_queue.wait_for_group()
 
     async def generate(
         self, request: GenerateRequest, admitted: bool = False, version: str | None = None
@@ -167,6 +173,8 @@ class Dispatcher:
             else:
                 self._migrations.begin(attempt, decision, now)
         self._migrations.review(now)
+        if member.retiring and not self.uses(member):
+            member.send(Parting())
 
     def _rebind(self, active: Active, decision: Decision) -> None:
         self._placement.withdraw(active, "moved")
@@ -285,11 +293,15 @@ class Dispatcher:
         ready, now = self._registry.ready(), self._clock.monotonic()
         for version in {member.info.model.version for member in ready}:
             infos = [member.info for member in self._registry.ready(version)]
+            self._limits.pop(version, None)
             self._limits[version] = ModelLimits(
                 vocab_size=min(info.vocab_size for info in infos),
                 max_model_len=min(info.max_model_len for info in infos),
                 speculates=any(info.speculation for info in infos),
+                generates=all(info.generates for info in infos),
             )
+        for old in [*filter(None, self._limits)][:-_KNOWN_VERSIONS]:
+            del self._limits[old]
         if ready:
             self._limits[None] = self._limits[self._registry.serving()]
         displaced, self._displaced = self._displaced, []

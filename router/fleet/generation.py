@@ -66,9 +66,14 @@ class LiveGeneration:
 
     @property
     def scores_prompt(self) -> bool:
-        """Whether its prompt's scores are still to come, so that no cache can stand in for it."""
+        """Whether its prompt's scores are still to come."""
         wanted = self.request.sampling.prompt_logprobs is not None
         return wanted and 0 in self.unfinished and 0 not in self._begun
+
+    @property
+    def reuses(self) -> bool:
+        """Whether a cached prefix is of any use to it now."""
+        return self.request.reads_from != 0 or not (self.scores_prompt or self.request.pooling)
 
     def forget_prefill(self, cached_tokens: int) -> None:
         """Its prefill group failed. What that had computed will be found again, but is no hit."""

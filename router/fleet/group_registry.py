@@ -57,7 +57,8 @@ class Member:
         """Ready means that this gateway can send it work now. A lost group counts as draining."""
         if self.retiring or not self.listed or (self.link is None and self.snapshots):
             return GroupState.DRAINING
-        return GroupState.STARTING if self.link is None else self.listing.state
+        unlinked = self.link is None and self.listing.state is not GroupState.ASLEEP
+        return GroupState.STARTING if unlinked else self.listing.state
 
     @property
     def quiet(self) -> bool:
@@ -130,14 +131,17 @@ class GroupRegistry:
             text = "returned to the autoscaler" if replicas is None else f"held at {replicas}"
             self._journal.note(EventKind.SCALE, f"the number of {groups} is {text}")
 
-    def note_listings(self, listings: list[GroupListing], polled_at: float) -> None:
+    def note_unlisted(self, listings: list[GroupListing]) -> None:
         """A group that is no longer listed stays a member until it is removed."""
+        lives = {listing.id: listing.standing.life for listing in listings}
+        for member in self.members.values():  # one that loads anew is another, under the same id
+            member.listed = lives.get(member.id) == member.listing.standing.life
+
+    def note_listings(self, listings: list[GroupListing], polled_at: float) -> None:
         self.polled_at = polled_at
-        listed = {listing.id for listing in listings}
-        for member in self.members.values():
-            member.listed = member.id in listed
         for listing in listings:
-            self._note_listing(listing)
+            if listing.id not in self.members or self.members[listing.id].listed:
+                self._note_listing(listing)
 
     def retire(self, member: Member) -> None:
         if not member.retiring:

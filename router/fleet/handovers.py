@@ -76,7 +76,7 @@ class Handovers:
             [m.id for m in able if self._router.requests(m.id) < m.info.max_num_seqs + bound],
             max_tokens=request.sampling.max_tokens,
             choices=request.n,
-            reuse=request.sampling.prompt_logprobs is None,
+            reuse=request.reads_from != 0,
             decodes=decodes(request),
             spare=spare,
         )
@@ -125,7 +125,9 @@ class Handovers:
     def complete(self, handover: Handover) -> bool:
         """The prompt is done. False if its decoder has gone meanwhile, so another must be found."""
         decoder = handover.decoder
-        stays = decoder.state is GroupState.READY and not decoder.quiet
+        # One that drains still takes it, if it is its version's last.
+        last = not self._registry.ready(decoder.listing.version)
+        stays = (decoder.state is GroupState.READY or last) and not decoder.quiet
         self._stop_expecting(handover, cancel=not stays)
         self._metrics.handed_over()
         return stays

@@ -50,7 +50,7 @@ class Placement:
             [member.id for member in among],
             max_tokens=request.sampling.max_tokens - (len(tokens) - len(request.prompt)),
             choices=len(generation.unfinished),
-            reuse=not generation.scores_prompt,
+            reuse=generation.reuses,
             spare=spare,
             passes=passes,
         )

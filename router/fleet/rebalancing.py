@@ -127,7 +127,7 @@ class Rebalancing:
             among,
             max_tokens=request.sampling.max_tokens - (known - len(request.prompt)),
             choices=len(generation.unfinished),
-            reuse=not generation.scores_prompt,
+            reuse=generation.reuses,
         )
 
 

@@ -35,6 +35,7 @@ _OF_THE_ENDPOINT = {"tenants", "gateways"}  # what a fleet needs of its settings
 class ModelState(StrEnum):
     READY = "ready"
     RESTING = "scaled to zero"
+    ASLEEP = "asleep"
     HELD = "held at zero groups"
     STARTING = "no group is ready"
     FAILED = "failed"
@@ -96,6 +97,8 @@ class ModelHost:
             return ModelState.READY
         if self.failure:
             return ModelState.FAILED
+        if any(member.state is GroupState.ASLEEP for member in registry.members.values()):
+            return ModelState.ASLEEP
         if registry.held == 0:
             return ModelState.HELD
         may_rest = self.fleet.config.replica_bounds[0] == 0 and registry.held is None

@@ -3,7 +3,7 @@
 import asyncio
 import logging
 import socket
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from cachetools import TTLCache
@@ -161,7 +161,10 @@ class Versions:
                 self.backend.version = release.version
             else:
                 backend = VersionBackend(self, self._fleet, release.version)
-                self._service = await asyncio.to_thread(self._load, text, backend, config)
+                if same:
+                    self._service = replace(self._service, backend=backend)
+                else:
+                    self._service = await asyncio.to_thread(self._load, text, backend, config)
                 self.backend = backend
                 news = f"new requests go to {config.model_name}, version {release.version}"
                 self._fleet.journal.note(EventKind.VERSION, news)

@@ -26,7 +26,14 @@ _EXPOSED_HEADERS = (
     "retry-after",
     "*",
 )
-_ADMIN_PATHS = ("/admin", "/v1/load_lora_adapter", "/v1/unload_lora_adapter")
+_ADMIN_PATHS = (
+    *("/admin", "/v1/load_lora_adapter", "/v1/unload_lora_adapter"),
+    *("/update_weights_from_disk", "/update_weights_from_distributed"),
+    *("/init_weights_update_group", "/destroy_weights_update_group"),
+    *("/sleep", "/wake_up", "/is_sleeping"),
+)
+# In a request's scope, where no client can put it: it came through Ray, which is trusted.
+FROM_HANDLE = "kvmesh.from_handle"
 _SET_ADMIN_KEY = "start the server with KVMESH_ADMIN_KEY or --admin-key"
 
 
@@ -84,6 +91,9 @@ class AccessControl:
     def _refusal(self, scope: Scope, path: str) -> RequestError | None:
         headers = Headers(scope=scope)
         admin = path.rstrip("/") in self._admin_paths or path.startswith("/admin/")
+        if scope.get(FROM_HANDLE) and not (self._needs_key and _offered_keys(headers)):
+            trail().account = self._tenants.default
+            return None
         if self._admin_key if admin else self._needs_key:
             # Digests are compared, so the time that takes tells nothing of a key.
             for digest in map(key_digest, _offered_keys(headers)):

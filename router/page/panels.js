@@ -22,7 +22,7 @@ function groupCard(group) {
   const head = el("div.head", el("b.id", group.id),
     group.role === "prefill" && el("span.aside.role", "prefill only"), state);
   if (group.refusal) return el("article.group", head, el("p.error", group.refusal));
-  if (!group.engine) return el("article.group", head, empty("Loading the model…"));
+  if (!group.engine) return el("article.group", head, empty(group.state === "asleep" ? "It holds no memory until /wake_up." : "Loading the model…"));
 
   const { blocks, counters, engine } = group;
   const reused = counters.device_hit_tokens + counters.host_hit_tokens

@@ -6,6 +6,7 @@ from typing import Annotated, Any, ClassVar
 from pydantic import BeforeValidator, Field
 
 from kvmesh.cluster.cache.key import CacheKey
+from kvmesh.cluster.config.serve import MOST_LOGPROBS
 from kvmesh.router.http import limits
 from kvmesh.router.http.body import Body, Hint, items
 from kvmesh.router.pipeline.constraints import ConstraintFields
@@ -15,9 +16,10 @@ from kvmesh.router.text.tokenizer import Side
 TokenId = Annotated[int, Field(ge=0, lt=2**31)]
 TokenIds = Annotated[list[TokenId], items(limits.TOKENIZED)]
 Count = Annotated[int, Field(ge=0, lt=2**63)]
-TopLogprobs = Annotated[int, Field(ge=0, le=limits.TOP_LOGPROBS)]
+TopLogprobs = Annotated[int, Field(ge=0, le=MOST_LOGPROBS)]
 StopString = Annotated[str, Field(max_length=limits.STOP_LENGTH)]
 StopStrings = Annotated[list[StopString], items(limits.STOP_STRINGS)]
+BadWord = Annotated[str, Field(min_length=1, max_length=limits.BAD_WORD_LENGTH)]
 CacheSalt = Annotated[str, Field(max_length=limits.SALT_LENGTH)]
 # A name goes between the markers of a call, so it may hold none of their characters.
 ToolName = Annotated[str, Field(pattern=r"^[A-Za-z0-9_.:/-]{1,256}$")]
@@ -39,14 +41,14 @@ LogitBias = Annotated[
 
 # Fields of OpenAI, vLLM and SGLang without which a reply would not be what was asked for.
 _NEVER = (
-    *("allowed_token_ids", "logprob_token_ids", "prompt_logprobs", "prompt_embeds", "input_ids"),
+    *("logprob_token_ids", "prompt_logprobs", "prompt_embeds", "input_ids"),
     *("guided_choice", "guided_grammar", "guided_json", "guided_regex", "structural_tag"),
     *("guided_whitespace_pattern", "chat_template", "moderation", "task", "watermark"),
     *("lora_path", "session_params", "custom_logit_processor", "repetition_detection"),
     *("extra_key", "bootstrap_host", "bootstrap_port", "bootstrap_room"),
 )
 _ONLY_IF_EMPTY = (
-    *("bad_words", "logits_processors", "stop_regex", "custom_params", "vllm_xargs"),
+    *("logits_processors", "stop_regex", "custom_params", "vllm_xargs"),
     *("kv_transfer_params", "use_beam_search", "max_repetition_pattern_size"),
     *("return_hidden_states", "return_routed_experts", "return_meta_info", "return_sampling_mask"),
     *("return_input_ids_in_sglext", "return_output_ids_in_sglext"),
@@ -83,6 +85,8 @@ class GenerationFields(ConstraintFields, CacheFields):
     presence_penalty: float = Field(0.0, ge=-2, le=2)
     frequency_penalty: float = Field(0.0, ge=-2, le=2)
     logit_bias: LogitBias = Field({})
+    allowed_token_ids: Annotated[list[TokenId], items(limits.ALLOWED_TOKENS, 1)] | None = None
+    bad_words: Annotated[list[BadWord], items(limits.BAD_WORDS)] = Field([])
     seed: int | None = Field(None, ge=-(2**63), lt=2**64)
     min_tokens: Count = 0
     stop: StopString | StopStrings = Field([])

@@ -1,4 +1,4 @@
-"""The life of one generating HTTP request, in any dialect: plan it, run it, write the reply.
+"""The life of one HTTP request for the groups, in any dialect: plan it, run it, write the reply.
 
 A client that hangs up cancels all of that at once, wherever it has got to.
 """
@@ -6,6 +6,8 @@ A client that hangs up cancels all of that at once, wherever it has got to.
 import asyncio
 import logging
 import secrets
+from abc import ABC, abstractmethod
+from collections.abc import Callable
 from contextlib import ExitStack
 from functools import partial
 from typing import Generic
@@ -25,7 +27,10 @@ from kvmesh.router.http.sender import ResponseSender
 from kvmesh.router.http.trail import Trail, trail
 from kvmesh.router.pipeline.catalog import Catalog, Offer, Target
 from kvmesh.router.pipeline.plan import RequestPlan
-from kvmesh.router.pipeline.run import Run
+from kvmesh.router.pipeline.retrieval import Retrieval
+from kvmesh.router.pipeline.retrieval_prompts import Inputs
+from kvmesh.router.pipeline.run import Progress, Run
+from kvmesh.router.pipeline.service import Service
 from kvmesh.router.pipeline.spec import GenerationSpec
 from kvmesh.router.pipeline.writer import Asked, Writer
 
@@ -34,22 +39,13 @@ log = logging.getLogger(__name__)
 _TRACED = ("max_tokens", "temperature", "top_p")
 
 
-class GenerationResponse(Response, Generic[Asked]):
+class RunResponse(Response, ABC):
     """A response that is made as it is sent. Until it starts, errors go to the app's handlers."""
 
-    def __init__(
-        self,
-        catalog: Catalog[Offer],
-        request: Request,
-        spec: GenerationSpec,
-        dialect: type[Writer[Asked]],
-        asked: Asked,
-    ) -> None:
+    def __init__(self, catalog: Catalog[Offer], request: Request, model: str | None) -> None:
         super().__init__()
         self._catalog = catalog
-        self._spec = spec
-        self._dialect = dialect
-        self._asked = asked
+        self._model = model
         self._large: bool = request.state.large
         self._request_id = getattr(request.state, "request_id", None) or secrets.token_hex(16)
 
@@ -68,29 +64,19 @@ class GenerationResponse(Response, Generic[Asked]):
             last = b""
         await sender.end(last)
 
+    @abstractmethod
     async def _serve(self, sender: ResponseSender, ending: ExitStack) -> bytes:
         """Sends the reply but for its last bytes, which leave once the run is closed."""
-        spec = self._spec
-        if spec.fields.stream:
-            ending.callback(asyncio.create_task(sender.keep_alive(self._dialect.keep_alive)).cancel)
-        failure = self._dialect.refusal
-        try:
-            run = await self._start(sender, ending)
-            writer = self._dialect(run, self._asked)
-            failure = writer.failure
-            return await (_stream if spec.fields.stream else _whole)(spec, writer, sender)
-        except Exception as error:
-            if not sender.started:
-                raise
-            if not isinstance(error, RequestError):
-                log.exception("request %s failed within its stream", self._request_id)
-            trail().error = told = error if isinstance(error, RequestError) else internal_error()
-            return failure(told)
 
-    async def _start(self, sender: ResponseSender, ending: ExitStack) -> Run:
+    @abstractmethod
+    async def _plan(
+        self, target: Target, sender: ResponseSender, tenant: Tenant
+    ) -> RequestPlan: ...
+
+    async def _start(self, sender: ResponseSender, ending: ExitStack) -> tuple[Run, Service]:
         """A request that waited while the model was updated is planned again, for the new one."""
         while True:
-            target = self._catalog.target(self._spec.fields.model)
+            target = self._catalog.target(self._model)
             service, seen = target.service, trail()
             seen.model = service.model_names[0]
             seen.adapter = target.name if target.adapter else None
@@ -103,12 +89,45 @@ class GenerationResponse(Response, Generic[Asked]):
                     await _admit(run, service.backend, seen)
                     ending.push(attempt.pop_all())
             except Superseded:
-                if self._catalog.target(self._spec.fields.model).service is service:
+                if self._catalog.target(self._model).service is service:
                     raise
             else:
                 ending.callback(_note_end, run, seen)
-                service.left_out.record(self._spec.left_out, plan.left_out)
-                return run
+                return run, service
+
+
+class GenerationResponse(RunResponse, Generic[Asked]):
+    def __init__(
+        self,
+        catalog: Catalog[Offer],
+        request: Request,
+        spec: GenerationSpec,
+        dialect: type[Writer[Asked]],
+        asked: Asked,
+    ) -> None:
+        super().__init__(catalog, request, spec.fields.model)
+        self._spec = spec
+        self._dialect = dialect
+        self._asked = asked
+
+    async def _serve(self, sender: ResponseSender, ending: ExitStack) -> bytes:
+        spec = self._spec
+        if spec.fields.stream:
+            ending.callback(asyncio.create_task(sender.keep_alive(self._dialect.keep_alive)).cancel)
+        failure = self._dialect.refusal
+        try:
+            run, service = await self._start(sender, ending)
+            service.left_out.record(spec.left_out, run.plan.left_out)
+            writer = self._dialect(run, self._asked)
+            failure = writer.failure
+            return await (_stream if spec.fields.stream else _whole)(spec, writer, sender)
+        except Exception as error:
+            if not sender.started:
+                raise
+            if not isinstance(error, RequestError):
+                log.exception("request %s failed within its stream", self._request_id)
+            trail().error = told = error if isinstance(error, RequestError) else internal_error()
+            return failure(told)
 
     async def _plan(self, target: Target, sender: ResponseSender, tenant: Tenant) -> RequestPlan:
         spec, service = self._spec, target.service
@@ -118,6 +137,30 @@ class GenerationResponse(Response, Generic[Asked]):
             if spec.may_compile:
                 return await asyncio.wrap_future(service.grammar_threads.submit(work))
             return await off_loop_if(self._large, work)
+
+
+class RetrievalResponse(RunResponse):
+    def __init__(
+        self,
+        catalog: Catalog[Offer],
+        request: Request,
+        inputs: Inputs,
+        write: Callable[[Retrieval, Run, list[Progress]], object],
+    ) -> None:
+        super().__init__(catalog, request, inputs.fields.model)
+        self._inputs, self._write = inputs, write
+
+    async def _serve(self, sender: ResponseSender, ending: ExitStack) -> bytes:
+        run, service = await self._start(sender, ending)
+        reply = partial(self._write, service.retrieval, run, await run.whole())
+        body = await off_loop_if(len(run.prompts) > 1, lambda: msgspec.json.encode(reply()))
+        await sender.start_whole(len(body), run.group, run.prefill_group)
+        return body
+
+    async def _plan(self, target: Target, sender: ResponseSender, tenant: Tenant) -> RequestPlan:
+        service, large = target.service, self._large or len(self._inputs.texts) > 1
+        asked = self._inputs, await service.backend.limits(), self._request_id
+        return await off_loop_if(large, service.retrieval.plan, *asked, target.adapter, tenant)
 
 
 async def _admit(run: Run, backend: Backend, seen: Trail) -> None:
@@ -140,7 +183,8 @@ def _note_end(run: Run, seen: Trail) -> None:
 
 async def _whole(spec: GenerationSpec, writer: Writer[Asked], sender: ResponseSender) -> bytes:
     choices = await writer.run.whole()
-    large = spec.echo or sum(len(choice.scores) for choice in choices) > limits.INLINE_SCORES
+    echoes = spec.echo or spec.prompt_logprobs is not None
+    large = echoes or sum(len(choice.scores) for choice in choices) > limits.INLINE_SCORES
     reply = await off_loop_if(large, writer.whole, choices)
     await writer.settle()
     body = await off_loop_if(large, msgspec.json.encode, reply)

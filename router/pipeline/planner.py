@@ -8,26 +8,28 @@ from itertools import chain
 
 from msgspec.structs import replace as amend
 
+from kvmesh.cluster.config.serve import ServeConfig
 from kvmesh.cluster.config.tenants import DEFAULT_TENANT, Tenant
 from kvmesh.cluster.errors import RequestError
 from kvmesh.cluster.model_files.adapter import Adapter
 from kvmesh.cluster.protocol.request import GenerateRequest, Grammar, SamplingParams, Task
 from kvmesh.router.backend import ModelLimits
 from kvmesh.router.grammar.compiler import GrammarCompiler
-from kvmesh.router.http.limits import ECHOED
 from kvmesh.router.pipeline.calls import callable_tools, chat_constraint
 from kvmesh.router.pipeline.constraints import Constraint
 from kvmesh.router.pipeline.fields import GenerationFields
 from kvmesh.router.pipeline.left_out import LeftOut
 from kvmesh.router.pipeline.plan import RequestPlan
-from kvmesh.router.pipeline.prompts import PromptBuilder, PromptLimit, check_ids
+from kvmesh.router.pipeline.prompts import PromptBuilder, PromptLimit, check_ids, indexed
 from kvmesh.router.pipeline.sampling import sampling_params
+from kvmesh.router.pipeline.scoring import check_logprobs, first_scored
 from kvmesh.router.pipeline.spec import GenerationSpec
 from kvmesh.router.text.conversation import Conversation
 from kvmesh.router.text.folder import GenerationDefaults
 from kvmesh.router.text.reply import ReplyRules
 
 _BANNED = -100.0
+_NO_HEAD = "This model has no output head, so it serves only /v1/embeddings and /v1/rerank."
 _PREDICTED_PER_OUTPUT = 2  # a reply may skip parts of its prediction
 
 
@@ -39,12 +41,13 @@ class Planner:
         builder: PromptBuilder,
         defaults: GenerationDefaults,
         grammars: GrammarCompiler,
-        seed: int | None,
+        config: ServeConfig,
     ) -> None:
         self._builder = builder
         self._defaults = defaults
         self._grammars = grammars
-        self._seeds = random.SystemRandom() if seed is None else random.Random(seed)
+        self._config = config
+        self._seeds = random.SystemRandom() if config.seed is None else random.Random(config.seed)
 
     def plan(
         self,
@@ -56,10 +59,14 @@ class Planner:
     ) -> RequestPlan:
         fields, source, left_out = spec.fields, spec.source, LeftOut()
         key, compile_ = fields.cache_key(tenant.cache_name), partial(self._compile, tenant.name)
+        if not limits.generates:
+            raise RequestError(_NO_HEAD, param="model", code="unsupported_model")
+        check_logprobs(spec, self._config.max_logprobs)
         sampling = amend(
-            sampling_params(fields, self._defaults, limits.vocab_size),
+            sampling_params(fields, self._defaults, limits.vocab_size, self._builder),
             logprobs=spec.logprobs,
-            prompt_logprobs=spec.logprobs if spec.echo else None,
+            processed=self._config.logprobs_mode == "processed_logprobs",
+            prompt_logprobs=spec.prompt_top,
         )
         rules = self._rules(fields, sampling)
         output = self._defaults.output_limit(spec.limit.tokens)
@@ -75,13 +82,17 @@ class Planner:
             if self._builder.need_tokenizer(chat.param).ids > limits.vocab_size:
                 check_ids(made.tokens, limits.vocab_size, chat.param)
         else:
-            special = spec.add_special_tokens
-            prompts = [self._builder.completion(each, special, room) for each in source]
-            for prompt in prompts:
-                check_ids(prompt, limits.vocab_size, "prompt")
-        if spec.echo:
-            _check_echo(spec, sum(map(len, prompts)))
-        budgets = [_output_budget(spec, output, len(each), room.context) for each in prompts]
+            prompts, special = [], spec.add_special_tokens
+            for each, param in zip(source, indexed("prompt", len(source)), strict=True):
+                prompts.append(self._builder.completion(each, special, room, param))
+                check_ids(prompts[-1], limits.vocab_size, param)
+        firsts = first_scored(spec, prompts)
+        budgets = [
+            _output_budget(spec, output, len(each), room.context, name)
+            for each, name in zip(
+                prompts, indexed("the prompt", len(prompts), "prompt"), strict=True
+            )
+        ]
 
         if isinstance(source, Conversation):
             grammar = _chat_grammar(compile_, spec, source, rules, left_out)
@@ -95,7 +106,9 @@ class Planner:
         requests = []
         for place, (prompt, budget) in enumerate(zip(prompts, budgets, strict=True)):
             seed = self._seeds.getrandbits(64) if fields.seed is None else fields.seed % 2**64
-            own = amend(sampling, max_tokens=budget, seed=seed, grammar=grammar)
+            own = amend(
+                sampling, max_tokens=budget, seed=seed, grammar=grammar, score_from=firsts[place]
+            )
             name = f"{request_id}-{place}" if place else request_id
             requests.append(
                 GenerateRequest(
@@ -105,7 +118,7 @@ class Planner:
                     spec.n,
                     key.under(adapter.digest if adapter else None),
                     fields.priority,
-                    resume_at,
+                    firsts[place] - 1 or resume_at,
                     Task.GENERATE if budget else Task.SCORE,
                     prediction,
                     adapter=adapter,
@@ -214,19 +227,13 @@ def _chat_grammar(
     return grammar
 
 
-def _check_echo(spec: GenerationSpec, prompt_tokens: int) -> None:
-    if prompt_tokens * spec.n * (1 + (spec.logprobs or 0)) > ECHOED:
-        message = f"'echo' would repeat more than the limit of {ECHOED} tokens and alternatives."
-        raise RequestError(message, param="echo")
-
-
 def _output_budget(
-    spec: GenerationSpec, output: int | None, prompt_tokens: int, context: int
+    spec: GenerationSpec, output: int | None, prompt_tokens: int, context: int, name: str
 ) -> int:
     limit, room = spec.limit, context - prompt_tokens
     if limit.must_fit and output is not None and output > room:
         raise RequestError(
-            f"This model's maximum context length is {context} tokens, but the prompt has "
+            f"This model's maximum context length is {context} tokens, but {name} has "
             f"{prompt_tokens} and '{limit.param}' asks for {limit.tokens} more. "
             f"Shorten the prompt, or ask for at most {room}.",
             param=limit.param,

@@ -80,19 +80,21 @@ class PromptBuilder:
             )
         return self.chats
 
-    def completion(self, given: str | list[int], special: bool, limit: PromptLimit) -> list[int]:
+    def completion(
+        self, given: str | list[int], special: bool, limit: PromptLimit, param: str
+    ) -> list[int]:
         tokens, keep = given, limit.keep
         if isinstance(tokens, str):
-            tokenizer = self.need_tokenizer("prompt")
+            tokenizer = self.need_tokenizer(param)
             if keep:
                 tokens = tokenizer.encode_part(tokens, special, limit.most + 1, limit.side)
             elif tokenizer.surely_exceeds(tokens, limit.context):
-                raise limit.too_long(None, "prompt")
+                raise limit.too_long(None, param)
             else:
                 tokens = tokenizer.encode(tokens, special)
         if keep and len(tokens) > limit.most:
             tokens = tokens[-keep:] if limit.side == "left" else tokens[:keep]
-        limit.check(tokens, "prompt")
+        limit.check(tokens, param)
         return tokens
 
     def chat(
@@ -144,6 +146,11 @@ class PromptBuilder:
         if tokenizer.surely_exceeds(source, limits.TOKENIZED):
             raise _over_limit("prompt")
         return tokenizer.encode(source, special is not False)
+
+
+def indexed(alone: str, count: int, listed: str | None = None) -> list[str]:
+    """What errors call each of a request's inputs."""
+    return [alone] if count == 1 else [f"{listed or alone}[{n}]" for n in range(count)]
 
 
 def _over_limit(param: str) -> RequestError:

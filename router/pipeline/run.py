@@ -89,8 +89,13 @@ class PromptRun:
         self.generation = generation
         self.choices = choices
         self.cached: int | None = None
-        self.scores: list[TokenScore] = []  # for all tokens but the first, if they were asked for
+        self.scores: list[TokenScore] = []  # for its last tokens, if they were asked for
+        self.pooled: bytes | None = None
         self._early: list[Delta] = []
+
+    def each_score(self) -> list[TokenScore | None]:
+        """One for each of its tokens."""
+        return [*[None] * (len(self.request.prompt) - len(self.scores)), *self.scores]
 
     def in_order(self, deltas: list[Delta]) -> list[Delta]:
         """Choice 0 brings the prompt's scores and cached length, so nothing may overtake it."""
@@ -98,7 +103,7 @@ class PromptRun:
         first = next((delta for delta in deltas if delta.choice == 0), None)
         if first is not None:
             self.cached = first.cached_tokens or 0
-            self.scores = first.prompt_scores or []
+            self.scores, self.pooled = first.prompt_scores or [], first.pooled
         elif self.request.sampling.prompt_logprobs is not None and not any(map(_failure, deltas)):
             return []
         deltas, self._early = self._early, []

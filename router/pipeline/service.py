@@ -15,6 +15,7 @@ from kvmesh.router.grammar.compiler import GrammarCompiler
 from kvmesh.router.pipeline.left_out import LeftOutMeter
 from kvmesh.router.pipeline.planner import Planner
 from kvmesh.router.pipeline.prompts import PromptBuilder
+from kvmesh.router.pipeline.retrieval import Retrieval
 from kvmesh.router.text.chat import load_chat_format
 from kvmesh.router.text.chat_prompts import ChatPrompts
 from kvmesh.router.text.folder import GenerationDefaults, load_defaults
@@ -28,6 +29,7 @@ class Service:
     model_names: tuple[str, ...]  # replies give the first
     prompts: PromptBuilder
     planner: Planner
+    retrieval: Retrieval
     backend: Backend
     started: int  # Unix time
     left_out: LeftOutMeter
@@ -69,7 +71,8 @@ class ServiceLoader:
         return Service(
             config.model_names,
             prompts,
-            Planner(prompts, defaults, GrammarCompiler(folder), config.seed),
+            Planner(prompts, defaults, GrammarCompiler(folder), config),
+            Retrieval(folder, prompts, config),
             backend,
             int(time()),
             self._left_out,

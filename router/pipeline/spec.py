@@ -27,9 +27,20 @@ class GenerationSpec:
     constraint: Constraint | None
     n: int = 1
     logprobs: int | None = None
+    logprobs_param: str = "top_logprobs"
     echo: bool = False  # the reply repeats the prompt, with its scores if there are `logprobs`
+    prompt_logprobs: int | None = None  # the reply lists the prompt's scores, apart from that
+    score_from: int | None = None  # the first token of the prompt that either scores; -1 is none
     add_special_tokens: bool = False
     prediction: str = ""  # what the client expects much of the reply to be
+
+    @property
+    def prompt_top(self) -> int | None:
+        """The alternatives to find for each token of the prompt. None if it is not scored."""
+        asked = [self.logprobs] if self.echo and self.logprobs is not None else []
+        if self.prompt_logprobs is not None:
+            asked.append(max(1, self.prompt_logprobs))  # which tells whether it was the likeliest
+        return max(asked, default=None)
 
     @property
     def may_compile(self) -> bool:

@@ -15,6 +15,7 @@ from kvmesh.cluster.protocol.messages import (
     GroupState,
     Hello,
     Load,
+    Parting,
     Recall,
     Sealed,
     Snapshot,
@@ -51,6 +52,7 @@ class _Account:
     submits: int = 0
     told: tuple[int, Load | None] = (0, None)
     told_at: float = 0.0
+    parted: bool = False
     joined: bool = False  # it has had a snapshot, so updates make sense to it
     snapshot: dict[bytes, Any] | None = None  # encoded records by hash, while one is being made
 
@@ -107,6 +109,8 @@ class Gateways:
             case Recall():
                 for seq in list(gateway.requests.get(message.request_id, {}).values()):
                     self._give_back(seq, Finish.RECALLED)
+            case Parting():
+                gateway.parted = True
             case Copies():
                 self._cache.mark_spare(message.spare, True)
                 self._cache.mark_spare(message.sole, False)
@@ -151,6 +155,16 @@ class Gateways:
                 gateway.connection.send(update)
                 gateway.deltas, gateway.told, gateway.told_at = [], (gateway.submits, load), now
 
+    @property
+    def unneeded(self) -> bool:
+        return not any(
+            each.requests or each.expected or each.prefills for each in self._accounts.values()
+        )
+
+    @property
+    def parted(self) -> bool:
+        return all(each.parted for each in self._accounts.values())
+
     def begin_drain(self) -> None:
         self._state = GroupState.DRAINING
         self.publish(busy=False)
@@ -167,7 +181,7 @@ class Gateways:
         self._disown(seq)
 
     def _submit(self, gateway: _Account, submit: Submit) -> None:
-        gateway.submits += 1
+        gateway.submits, gateway.parted = gateway.submits + 1, False
         request = submit.request
         outputs = submit.resume or {choice: [] for choice in range(request.n)}
         problem = self._problem_with(request, outputs)

@@ -1,10 +1,18 @@
 """How a group joins warm, and how it retires without losing a stream or its cache."""
 
+import math
 import time
 from collections.abc import Callable, Sequence
 
 from kvmesh.worker.cache.blocks import BlockCache
-from kvmesh.worker.engine.messages import BeginDrain, GiveBackStreams, IsIdle, IsSaved
+from kvmesh.worker.engine.messages import (
+    BeginDrain,
+    GiveBackStreams,
+    HaveParted,
+    IsIdle,
+    IsSaved,
+    IsUnneeded,
+)
 from kvmesh.worker.inbox import Inbox, Query
 from kvmesh.worker.transfer.peers.borrowing import Borrowing
 from kvmesh.worker.transfer.peers.lending import Lending
@@ -14,6 +22,7 @@ from kvmesh.worker.transfer.peers.protocol import Adopt, Borrow, GiveBack, ListO
 
 _WARM_SHARE = 0.5  # of a new group's device pool; the rest is for the work that it was added for
 _PROBE_SECONDS = 5.0
+_PARTING_SECONDS = 10.0  # for a gateway that has stalled
 # Shares of the drain's time by which the first hand-off, and the streams, must be over.
 _FIRST_HAND_OFF = 0.5
 _STREAMS = 0.85
@@ -79,6 +88,18 @@ class Handover:
         self._inbox.ask(GiveBackStreams())
         self._hand_off(heirs, started + timeout)
         self._until(IsSaved, started + timeout)
+
+    def finish(self, timeout: float) -> None:
+        """As `drain`, but streams end here, since other groups are about to change too."""
+        self._draining = True
+        self._inbox.ask(BeginDrain())
+        while True:
+            self._until(IsUnneeded, math.inf)
+            self._until(HaveParted, time.monotonic() + _PARTING_SECONDS)
+            if self._inbox.ask(IsUnneeded()):
+                break
+        self._inbox.ask(GiveBackStreams())
+        self._until(IsSaved, time.monotonic() + timeout)
 
     def _offers(self) -> list[Offer]:
         return by_value(self._inbox.ask(CollectOffers()))

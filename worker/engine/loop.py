@@ -19,8 +19,10 @@ from kvmesh.worker.engine.messages import (
     FromGateway,
     FromRank,
     GiveBackStreams,
+    HaveParted,
     IsIdle,
     IsSaved,
+    IsUnneeded,
 )
 from kvmesh.worker.inbox import Inbox
 from kvmesh.worker.scheduler.plan import StepPlan, StepResult
@@ -147,6 +149,10 @@ class Engine:
                 message.reply.set_result(None)
             case IsIdle():
                 message.reply.set_result(not (scheduler.running or scheduler.waiting))
+            case IsUnneeded():
+                message.reply.set_result(self._gateways.unneeded and not self._in_flight)
+            case HaveParted():
+                message.reply.set_result(self._gateways.parted)
             case IsSaved():
                 message.reply.set_result(scheduler.cache.disk.settled and not self._in_flight)
             case _:

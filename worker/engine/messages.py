@@ -49,5 +49,13 @@ class IsIdle(Query[bool]):
     """Whether no sequence runs or waits."""
 
 
+class IsUnneeded(Query[bool]):
+    """Whether it is idle, and has no part in any hand-over."""
+
+
+class HaveParted(Query[bool]):
+    """Whether every gateway has heard the end of all that it sent."""
+
+
 class IsSaved(Query[bool]):
     """Whether every block that is meant for the disk has been written."""

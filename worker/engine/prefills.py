@@ -16,6 +16,9 @@ class Prefills:
         self._cache = cache
         self._kept: dict[str, list[Block]] = {}  # by request id
 
+    def __len__(self) -> int:
+        return len(self._kept)
+
     def begin(self, seqs: Sequence[BatchSeq]) -> None:
         for seq in seqs:
             seq.max_tokens = min(seq.max_tokens, seq.n_gen + 1)

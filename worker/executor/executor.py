@@ -12,7 +12,7 @@ from itertools import accumulate, repeat
 import torch
 from torch import Tensor
 
-from kvmesh.cluster.protocol.request import TokenScore
+from kvmesh.cluster.protocol.request import PoolingMode, TokenScore
 from kvmesh.worker.distributed.collectives import Pipeline
 from kvmesh.worker.executor.adapters import AdapterRows
 from kvmesh.worker.executor.batching import BatchBuilder
@@ -45,6 +45,7 @@ class Ticket:
     logits: Tensor | None = None  # from `forward` until `sample`
     sampled: Readback[list[Sampled]] | None = None
     scores: list[tuple[int, Readback[list[TokenScore]]]] = field(default_factory=list)  # seq_id
+    pooled: dict[int, Tensor] = field(default_factory=dict)  # by seq_id, on their way to the host
     done: torch.cuda.Event | None = None
 
 
@@ -113,7 +114,8 @@ class Executor:
         scores: dict[int, list[TokenScore]] = defaultdict(list)
         for seq_id, some in ticket.scores:
             scores[seq_id] += some.result()
-        return StepResult(ticket.sampled.result() if ticket.sampled else [], scores)
+        pooled = {seq_id: each.numpy().tobytes() for seq_id, each in ticket.pooled.items()}
+        return StepResult(ticket.sampled.result() if ticket.sampled else [], scores, pooled)
 
     def _update_samplers(self, plan: StepPlan) -> None:
         for new in plan.added:
@@ -141,6 +143,9 @@ class Executor:
             hidden.append(self._decode(computed, ticket))
         if kept := [step.metadata.use_hidden for step in sampling if not step.input_ids]:
             hidden.append(self._stores.hidden.rows[self._stores.index(kept)])
+        for step in inputs:
+            if step.metadata.pool and not step.input_ids:
+                _pool(self._stores.hidden.rows[step.metadata.use_hidden][None], step, ticket)
         if sampling:
             joined = hidden[0] if len(hidden) == 1 else torch.cat(hidden)
             ticket.logits = self._logits(joined, _rows(sampling))
@@ -164,7 +169,7 @@ class Executor:
         last_tokens = self._sampling.last_tokens
         if all(map(_only_samples, inputs)):
             return self._forward(self._builder.decodes(inputs, last_tokens, ticket.drafted))
-        # The tokens whose hidden states are wanted: to sample from, then to keep, then to score.
+        # The tokens whose hidden states are wanted: to sample from, then to keep, then to read.
         ends = list(zip(inputs, accumulate(len(step.input_ids) for step in inputs), strict=True))
         wanted: list[int] = []
         for step, end in ends:
@@ -180,12 +185,16 @@ class Executor:
                 first = end - len(step.input_ids) + step.metadata.score_skip
                 scored.append((step, slice(len(wanted), len(wanted) + count)))
                 wanted += range(first, first + count)
+            elif pool := step.metadata.pool:
+                count = step.kv_cache.length + len(step.input_ids) - pool.start
+                scored.append((step, slice(len(wanted), len(wanted) + count)))
+                wanted += range(end - count, end)
 
         hidden = self._forward(self._builder.batch(inputs, wanted, last_tokens, ticket.drafted))
         if kept:
             self._stores.hidden.rows[self._stores.index([*kept])] = hidden[sampled:][: len(kept)]
         for step, rows in scored:
-            self._score(hidden[rows], step, ticket)
+            (_pool if step.metadata.pool else self._score)(hidden[rows], step, ticket)
         return hidden[:sampled]
 
     def _score(self, hidden: Tensor, step: DecodeInput, ticket: Ticket) -> None:
@@ -198,6 +207,17 @@ class Executor:
             some = self._sampling.score(logits, targets[first : first + rows], metadata.score_top)
             ticket.scores.append((metadata.seq_id, some))
             self._slices_scored += 1
+
+
+def _pool(hidden: Tensor, step: DecodeInput, ticket: Ticket) -> None:
+    pooling, hidden = step.metadata.pool, hidden.float()
+    assert pooling is not None
+    if pooling.mode is PoolingMode.WEIGHTED:
+        hidden = (
+            hidden * (torch.arange(len(hidden), device=hidden.device) + pooling.start + 1)[:, None]
+        )
+    pooled = hidden.amax(0) if pooling.mode is PoolingMode.MAX else hidden.sum(0)
+    ticket.pooled[step.metadata.seq_id] = pooled.to("cpu", non_blocking=True)
 
 
 def _rows(sampling: Sequence[DecodeInput]) -> Iterator[int]:

@@ -3,6 +3,7 @@
 import ctypes
 import difflib
 import platform
+import re
 from collections.abc import Callable, Iterator, Mapping
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import closing, contextmanager
@@ -23,7 +24,9 @@ from kvmesh.cluster.model_files.checkpoint import (
     read_json,
 )
 from kvmesh.cluster.model_files.fingerprint import DUMMY_WEIGHTS, file_hashes, fingerprint
+from kvmesh.cluster.model_files.headers import tensor_names
 from kvmesh.cluster.model_files.model_config import overridden
+from kvmesh.cluster.model_files.sentence_files import read_sentence_model
 from kvmesh.worker.distributed.topology import Topology
 from kvmesh.worker.kernels.interface import Kernels
 from kvmesh.worker.models.adapter_bank import AdapterBank
@@ -49,6 +52,8 @@ from kvmesh.worker.quant.request import Format
 from kvmesh.worker.quant.source import WeightSource
 from kvmesh.worker.quant.stored import StoredTensors
 
+_BARE = re.compile(r"\w+(?<!LMHead)Model")  # as transformers names a decoder with no head
+_ENCODERS = re.compile(r"^(\S*bert\S*|mpnet|electra|new|gte|m?t5) |ForMaskedLM")
 _DTYPES = ("bfloat16", "float16", "float32")
 # Keys that no family declares, and that a config.json may leave out.
 _USUAL_KEYS = (
@@ -74,6 +79,8 @@ class ModelSpec:
     max_positions: int
     quantization: Any = None  # the `quantization_config`, wherever it was found
     weight_format: Format | None = None
+    headless: bool = False  # it was saved to embed; the embeddings stand in for its output head
+    replaced: tuple[Path, ...] = ()  # files whose weights take the place of its own
 
 
 def inspect_model(config: GroupSettings) -> ModelSpec:
@@ -114,7 +121,19 @@ def inspect_model(config: GroupSettings) -> ModelSpec:
     stored = text.get("dtype") or text.get("torch_dtype")
     automatic = stored if stored in _DTYPES else "bfloat16"
     dtype = getattr(torch, automatic if config.dtype == "auto" else config.dtype)
-    return ModelSpec(folder, fields, text, family, dtype, max_positions, quantization, weights)
+    if headless := not family.tie_word_embeddings and _lacks_head(config, folder, text):
+        family = family.model_copy(update={"tie_word_embeddings": True})
+    return ModelSpec(
+        folder, fields, text, family, dtype, max_positions, quantization, weights, headless
+    )
+
+
+def _lacks_head(config: GroupSettings, folder: Path, fields: Mapping[str, Any]) -> bool:
+    """Any other checkpoint that has none is damaged."""
+    bare = [name for name in fields.get("architectures") or () if _BARE.fullmatch(str(name))]
+    if config.load_format == "dummy" or not (bare or read_sentence_model(folder).pools):
+        return False
+    return not any("lm_head." in name for name in tensor_names(config, folder))
 
 
 def load_model(
@@ -134,14 +153,14 @@ def load_model(
         progress(text)
 
     beside = {}  # what config.json does not say
-    if config.load_format == "dummy":
+    if config.load_format == "dummy" and not spec.replaced:
         model = build_model(config, spec, None, kernels, topology, after_layer, head, target)
         hashes = [DUMMY_WEIGHTS]
     else:
-        files = fetch_weights(config, spec.folder, progress)
+        files = [*spec.replaced] or fetch_weights(config, spec.folder, progress)
         with (
             closing(WeightFiles(files)) as stored,
-            _hashing(files, not is_folder(config), topology) as hashed,
+            _hashing(files, not (spec.replaced or is_folder(config)), topology) as hashed,
         ):
             model = build_model(config, spec, stored, kernels, topology, after_layer, head, target)
             progress("checking weights")
@@ -247,6 +266,11 @@ def _text_fields(model: str, fields: dict[str, Any]) -> tuple[type[Family], dict
             inner = inner | {"is_causal": False}
         outer = ("tie_word_embeddings", "dtype", "torch_dtype", "quantization_config")
         fields = inner | {key: fields[key] for key in outer if fields.get(key) is not None}
+    elif _ENCODERS.search(f"{kind} {fields.get('architectures')}"):
+        raise StartupError(
+            f"the model {model!r} is an encoder ({kind}). kvmesh serves decoders only, also for "
+            "embeddings and reranking, such as Qwen3-Embedding and Qwen3-Reranker"
+        )
     elif kind not in FAMILIES:
         raise StartupError(
             f"the model {model!r} has the unsupported architecture {kind!r}; supported: {supported}"

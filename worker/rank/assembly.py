@@ -1,7 +1,7 @@
 """Loads one rank's shard of the model, and sizes and allocates its cache. It is collective."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from hashlib import sha256
 
@@ -73,6 +73,7 @@ class Assembly:
     speculation: Speculation | None
     warm_up: WarmUp
     adapters: AdapterRows | None
+    generates: bool
 
 
 def assemble(
@@ -83,8 +84,10 @@ def assemble(
     depth: int,
     axes: Axes,
     progress: Callable[[str], None],
+    warm_up: WarmUp | None = None,
 ) -> Assembly:
-    return _Assembler(config, files, placement, device, axes, progress).finish(depth)
+    """Any `files.weights` replace the model's own. With a `warm_up`, no step is timed."""
+    return _Assembler(config, files, placement, device, axes, progress).finish(depth, warm_up)
 
 
 def _speculation(asked: SpeculationSpec | None, model: Model) -> Speculation | None:
@@ -110,7 +113,8 @@ class _Assembler:
         self._axes = axes
         self._progress = progress
         self._files = files
-        spec = inspect_model(config)
+        spec = replace(inspect_model(config), replaced=tuple(files.weights))
+        self._generates = not spec.headless
         asked = inspect_speculation(config, spec, device.type)
         self._context = config.max_model_len or spec.max_positions
         self._kernels = select_kernels(device, spec.dtype, placement.threads, config.kernels)
@@ -118,10 +122,11 @@ class _Assembler:
             spec.family.num_hidden_layers, cuts_with_drafter(config, spec, asked)
         )
         if config.load_format != "dummy":
-            files.watch(fetch_weights(config, spec.folder, progress))
+            files.weights = files.weights or fetch_weights(config, spec.folder, progress)
             if asked and (draft := asked.draft):
                 with naming_draft():
                     files.watch(fetch_weights(draft.config, draft.spec.folder, progress))
+        files.watch(files.weights)
         model, fingerprint = load_drafted(
             config, spec, asked, self._kernels, self._topology, progress
         )
@@ -146,7 +151,7 @@ class _Assembler:
         )
         self._step_tokens, self._max_seqs = budget.step_size(config, device.type)
 
-    def finish(self, depth: int) -> Assembly:
+    def finish(self, depth: int, warm_up: WarmUp | None) -> Assembly:
         config, layout, model = self._config, self._layout, self._model
         cells = slot_cells(model, self._kernels, layout, self._topology.identity.pipeline_rank or 0)
         # Those with the most heads and layers are the ranks whose memory must not be wasted.
@@ -167,7 +172,7 @@ class _Assembler:
         if longest < (config.max_model_len or 0):
             self._progress(f"the KV pool holds {longest} tokens, so no sequence can be longer")
         limits = self._limits(longest, depth)
-        warm_up = self._trial_steps(costs, limits).warm_up(self._all_stages)
+        warm_up = warm_up or self._trial_steps(costs, limits).warm_up(self._all_stages)
         stores, builder = self._stores(pool), self._builder(limits)
 
         def accelerate(forward: Forward) -> Forward:
@@ -198,6 +203,7 @@ class _Assembler:
             speculation=self._speculation,
             warm_up=warm_up,
             adapters=adapters,
+            generates=self._generates,
         )
 
     def _place(self, layers: int, cuts: tuple[int, ...]) -> Topology:

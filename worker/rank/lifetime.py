@@ -17,6 +17,7 @@ class Lifetime:
         self.resources = ExitStack()  # closed once the loop has ended
         self.failure: BaseException | None = None
         self.halted = False
+        self.ending = False  # the group stops on purpose
         self._thread: threading.Thread | None = None
         self._lock = threading.Lock()
 
@@ -33,7 +34,7 @@ class Lifetime:
         self._thread.start()
 
     def fail(self, error: BaseException) -> None:
-        if not self.halted:
+        if not (self.halted or self.ending):
             self.failure = error
             log.error(
                 "%s", error, exc_info=None if isinstance(error, RankLost | StepHung) else error

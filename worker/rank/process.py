@@ -7,7 +7,7 @@ import os
 import secrets
 import tempfile
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import partial
 from pathlib import Path
 
@@ -43,6 +43,7 @@ from kvmesh.worker.engine.watchdog import Watchdog
 from kvmesh.worker.executor.cache_work import CacheWorker
 from kvmesh.worker.executor.executor import Executor
 from kvmesh.worker.inbox import Inbox
+from kvmesh.worker.models.replacement import shapes_of
 from kvmesh.worker.rank.assembly import Assembly, assemble
 from kvmesh.worker.rank.control import FollowerLinks, LeaderLink
 from kvmesh.worker.rank.execution import (
@@ -54,6 +55,7 @@ from kvmesh.worker.rank.execution import (
 from kvmesh.worker.rank.expert_load import ExpertMeter
 from kvmesh.worker.rank.follower import follow, follow_early
 from kvmesh.worker.rank.leader import Leader
+from kvmesh.worker.rank.legacy import Legacy
 from kvmesh.worker.rank.lifetime import Lifetime
 from kvmesh.worker.transfer.mover import Mover
 from kvmesh.worker.transfer.peers.protocol import decode_request
@@ -87,8 +89,13 @@ class Rank:
         depth: int | None = None,
         agree: Agree = alone,
         find_copy: FindCopy = no_copy,
+        legacy: Legacy | None = None,
+        weights: Sequence[Path] = (),
     ) -> None:
-        """`depth` is the number of steps in flight. None is what suits the device."""
+        """`depth` is the number of steps in flight. None is what suits the device.
+
+        Any `weights` replace the model's own.
+        """
         self._config, self._placement, self._peers = config, placement, PeerLinks(find)
         self._progress = progress
         self._depth = depth or max(_DEPTHS[placement.device], config.pipeline_parallel_size)
@@ -105,32 +112,46 @@ class Rank:
             self._life.resources.enter_context(tempfile.TemporaryDirectory(prefix="kvmesh-"))
         )
         self._adapter_store = AdapterStore(self._scratch, config.download_dir, find_copy)
-        self._agree = agree
+        self._agree, self._weights, self._legacy = agree, weights, legacy or Legacy()
+        if legacy is None:
+            self._life.resources.callback(self._legacy.untie)
 
     def rendezvous(self) -> int:
         """Rank 0 opens the meeting point. Every rank's `start` takes the key that this returns."""
         if self._placement.size == 1:
             return 0
         self._meeting = Rendezvous.open(self._placement.host, _MEETING_SECONDS)
-        self._life.links.callback(self._meeting.close)
+        lasts = self._device.type == "cuda" and self._legacy.axes is None  # NCCL goes on using it
+        (self._legacy.ties if lasts else self._life.links).callback(self._meeting.close)
         return self._meeting.key
 
     def start(self, host: str, key: int) -> GroupInfo | None:
         """All ranks at once: load, and begin to serve. Rank 0 describes the group."""
-        placement, axes = self._placement, Axes()
+        placement, legacy = self._placement, self._legacy
         self._enter_device()
         self._open_transport = select_transport(self._config.kv_transport, placement.host)
         folder = self._open_disk()
         if placement.size > 1:
             self._meeting = self._meeting or Rendezvous.join(host, key, _MEETING_SECONDS)
             stages, store = self._config.pipeline_parallel_size, self._meeting.store
-            resources = self._life.resources
-            axes = connect(store, placement, stages, self._device, _MEETING_SECONDS, resources)
+            legacy.axes = legacy.axes or connect(
+                store, placement, stages, self._device, _MEETING_SECONDS, legacy.ties
+            )
+        axes = legacy.axes or Axes()
         adapters = listed_adapters(self._config, self._adapter_store, self._agree)
         self._files = files = ModelFiles(self._config, adapters)
+        files.weights = [*self._weights]
         parts = assemble(
-            self._config, files, placement, self._device, self._depth, axes, self._progress
+            self._config,
+            files,
+            placement,
+            self._device,
+            self._depth,
+            axes,
+            self._progress,
+            legacy.warm_up,
         )
+        legacy.warm_up, legacy.files, legacy.shapes = parts.warm_up, files, shapes_of(files.weights)
         if adapters:  # once for each deployment, since it has all of them copied to this node
             stage = parts.topology.pipeline.rank
             self._agree(f"adapters-fit-{stage}", partial(self._check_adapters, parts))
@@ -161,6 +182,15 @@ class Rank:
         """Take no new work, finish or move the streams, and hand the cache to peers and disk."""
         if self._leader is not None and not self._life.halted:
             self._leader.handover.drain(peers, timeout)
+
+    def finish(self) -> None:
+        """Take no new work, and return when what is under way has ended, however long that is."""
+        assert self._leader is not None
+        self._leader.handover.finish(self._config.drain_timeout)
+
+    def expect_end(self) -> None:
+        """The other ranks are about to stop, which is no failure."""
+        self._life.ending = True
 
     def serve_peer(self, request: bytes) -> bytes:
         if self._leader is None:
@@ -222,6 +252,7 @@ class Rank:
             speculation=parts.speculation.method if parts.speculation else None,
             adapter_slots=parts.limits.adapter_slots,
             adapter_rank=self._config.max_lora_rank if parts.limits.adapter_slots else 0,
+            generates=parts.generates,
             store_id=folder.store_id if folder else None,
             model=ServedModel.of(
                 self._config.model_name, parts.layout.format.fingerprint, parts.files.text.hashes()

@@ -36,9 +36,9 @@ from kvmesh.worker.sampling.rows import Part, RowState
 from kvmesh.worker.sampling.sampler import SequenceSampler
 from kvmesh.worker.sampling.scan import Scan
 from kvmesh.worker.sampling.scan_cpu import CpuScan
-from kvmesh.worker.sampling.scores import score_rows
+from kvmesh.worker.sampling.scores import AsSampled, score_rows
 from kvmesh.worker.sampling.stages.base import Apply, Edit
-from kvmesh.worker.sampling.stages.bias import LogitBias, MinTokens
+from kvmesh.worker.sampling.stages.bias import AllowedTokens, LogitBias, MinTokens
 from kvmesh.worker.sampling.stages.grammar import GrammarMask
 from kvmesh.worker.sampling.stages.penalties import CountPenalty, RepetitionPenalty
 from kvmesh.worker.sampling.stages.sequences import Bans, SequenceBias
@@ -52,6 +52,7 @@ EDITS: tuple[type[Edit], ...] = (
     CountPenalty,
     Bans,
     MinTokens,
+    AllowedTokens,
     GrammarMask,
 )
 
@@ -92,6 +93,7 @@ class _Lineup:
     choose: Choose
     guess: Callable[[], Choose]  # bound when it is first needed
     scored: Part
+    as_sampled: AsSampled | None  # for those of them that want processed logprobs
     followed: list[SequenceSampler]  # a stage of theirs needs the latest token on the host
     policies: Counter[LogitsReturnPolicy]
 
@@ -202,6 +204,7 @@ class ShardedSampler:
         for _, _, apply in lineup.edits:
             apply(logits)
         self.counts.samples.update(lineup.policies)
+        edited = lineup.as_sampled.copy(logits) if lineup.as_sampled else None
         picks = lineup.choose(logits)
 
         tokens = picks.select(1, 2).int()
@@ -210,6 +213,8 @@ class ShardedSampler:
             edit.advance(part, tokens, counted)
         scores = None
         if raw is not None:
+            if lineup.as_sampled and edited is not None:
+                lineup.as_sampled.put(edited, tokens, raw)
             tops = [sampler.params.logprobs or 0 for sampler in scored.samplers]
             scores = Scores(score_rows(self._exchange, raw, scored.of(tokens), max(tops)), tops)
         self._latest = Round(self._latest, lineup.step.samplers, picks, scores, counted)
@@ -272,7 +277,10 @@ class ShardedSampler:
         policies = Counter(sampler.policy for sampler in samplers)
         choose = self._chooser.bind(step)
         guess = cache(partial(self._guesser.bind, step))
-        return _Lineup(step, edits, choose, guess, step.narrow(scored), followed, policies)
+        as_sampled = AsSampled.among(step, scored, self._exchange.collectives)
+        return _Lineup(
+            step, edits, choose, guess, step.narrow(scored), as_sampled, followed, policies
+        )
 
     def _by_edit(self, step: Part) -> Iterator[tuple[Edit, Part]]:
         """The edits that any of the samplers has, in order, each with those that have it."""

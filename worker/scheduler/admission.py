@@ -50,6 +50,10 @@ def shared_prefix(first: PrefixHashes, second: PrefixHashes) -> int:
     return start + common_tokens(first.between(start, end), second.between(start, end))
 
 
+def _reusable(seq: BatchSeq, tokens: int) -> int:
+    return tokens if (limit := seq.reuse_limit) is None else min(tokens, limit)
+
+
 class Admission:
     def __init__(self, cache: BlockCache, fetcher: Fetcher, meter: Meter, chunk: int) -> None:
         self.pulls: list[PrefixHashes] = []  # prompts that are being pulled from peers
@@ -80,7 +84,7 @@ class Admission:
         if late or seq.fetches >= _MOST_FETCHES or seq.cleared:
             match = self._on_device(seq, match)
         seq.expected = match.matched_len
-        if seq.reuse_limit is None and not late:
+        if not late and _reusable(seq, seq.known) > match.matched_len:
             reached = self._on_its_way(seq, match, prefilling)
             if reached is not None and self._may_wait(seq, reached):
                 return Verdict.LATER
@@ -195,7 +199,11 @@ class Admission:
 
     def _pulls_for(self, seq: BatchSeq, matched: int) -> Iterator[PrefixHashes]:
         enough = matched + WORTH_WAITING
-        return (pulled for pulled in self.pulls if shared_prefix(seq.hashes, pulled) >= enough)
+        return (
+            pulled
+            for pulled in self.pulls
+            if _reusable(seq, shared_prefix(seq.hashes, pulled)) >= enough
+        )
 
     def _may_wait(self, seq: BatchSeq, reached: int = 0) -> bool:
         """False once the prefix is late. Whenever more of it has come, the time starts anew."""
@@ -215,7 +223,7 @@ class Admission:
             return 0
         for other in prefilling:
             assert other.table is not None
-            shared = shared_prefix(seq.hashes, other.hashes)
+            shared = _reusable(seq, shared_prefix(seq.hashes, other.hashes))
             if other.cleared or shared <= max(match.matched_len, other.table.sealed):
                 continue
             twins = shared == seq.known == other.known
@@ -271,7 +279,10 @@ class Admission:
         points = {seq.known}
         if self.recurrent:
             points.add(min(seq.request.resume_at or seq.known, seq.known))
-            branches = {shared_prefix(seq.hashes, other.hashes) for other in waiting[:_LOOKAHEAD]}
+            branches = {
+                _reusable(other, shared_prefix(seq.hashes, other.hashes))
+                for other in waiting[:_LOOKAHEAD]
+            }
             previous = seq.pos
             for branch in sorted({match.branch_len, *branches}):
                 if branch >= previous + WORTH_WAITING:

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 
+from kvmesh.cluster.protocol.request import Pooling
 from kvmesh.worker.scheduler.plan import (
     DRAFTED,
     IN_FLIGHT,
@@ -54,8 +55,11 @@ def prefill_input(seq: BatchSeq, budget: int) -> DecodeInput | None:
         return None
     elif end == known and not seq.out:
         metadata.keep_hidden = table.reserve_hidden(end)
-    # Chunks in flight have scored up to `start`.
-    if (scored := seq.reuse_limit) is not None and end > (scored := max(scored, start)):
+    # Chunks in flight have scored, or pooled, up to `start`.
+    if (pooling := seq.request.pooling) is not None:
+        first = max(start, limit) if (limit := seq.reuse_limit) is not None else known - 1
+        metadata.pool = Pooling(pooling.mode, first) if first < end else None
+    elif (scored := seq.reuse_limit) is not None and end > (scored := max(scored, start)):
         metadata.score_targets = seq.request.prompt[scored + 1 : end + 1]
         metadata.score_skip = scored - start
         metadata.score_top = seq.request.sampling.prompt_logprobs or 0

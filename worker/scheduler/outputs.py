@@ -2,8 +2,10 @@
 
 import math
 
+import numpy as np
+
 from kvmesh.cluster.protocol.messages import Counters
-from kvmesh.cluster.protocol.request import Delta, Finish, Stay
+from kvmesh.cluster.protocol.request import Delta, Finish, PoolingMode, Stay
 from kvmesh.worker.sampling.interface import Sampled
 from kvmesh.worker.scheduler.plan import DecodeInput
 from kvmesh.worker.scheduler.sequence import BatchSeq
@@ -37,6 +39,15 @@ def count_drafts(given: DecodeInput, sampled: Sampled, delta: Delta, counters: C
     counters.accepted_draft_tokens += delta.accepted_drafts
 
 
+def add_pooled(seq: BatchSeq, part: bytes, end: int) -> None:
+    """`part` is of the positions from where it had got to, until `end`."""
+    assert seq.request.pooling is not None
+    if seq.pooled is not None:
+        join = np.maximum if seq.request.pooling.mode is PoolingMode.MAX else np.add
+        part = join(*(np.frombuffer(each, np.float32) for each in (seq.pooled, part))).tobytes()
+    seq.pooled, seq.pooled_to = part, end
+
+
 def first_delta(seq: BatchSeq, sampled: Sampled | None, now: float) -> Delta:
     """As `extend`, with the news of the prompt. `sampled` is None if the task samples nothing."""
     scores = seq.prompt_scores
@@ -44,6 +55,7 @@ def first_delta(seq: BatchSeq, sampled: Sampled | None, now: float) -> Delta:
         sampled, scores = Sampled([], error="the model's logits are NaN for this prompt"), None
     delta = extend(seq, sampled or Sampled([]))
     delta.cached_tokens, delta.prompt_scores, seq.announced = seq.cached_tokens, scores, True
+    delta.pooled = seq.pooled
     assert seq.started_at is not None
     delta.stay = Stay(now - seq.started_at, None if seq.pulled_at is None else now - seq.pulled_at)
     return delta

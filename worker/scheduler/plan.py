@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from msgspec import Struct, field
 
 from kvmesh.cluster.model_files.adapter import Adapter
-from kvmesh.cluster.protocol.request import SamplingParams, TokenScore
+from kvmesh.cluster.protocol.request import Pooling, SamplingParams, TokenScore
 from kvmesh.worker.cache.work import CacheWork, RecurrentStateHandle, TableWrite
 from kvmesh.worker.sampling.interface import LogitsReturnPolicy, Sampled
 
@@ -34,6 +34,7 @@ class StepMetadata(Struct, array_like=True, gc=False):
     score_skip: int = 0  # positions before the first of those
     score_top: int = 0
     unseen: list[int] | None = None  # the tokens before `input_ids` that the draft model lacks
+    pool: Pooling | None = None  # of this input's positions, or of its kept hidden state
 
 
 class DecodeInput(Struct, array_like=True, gc=False):
@@ -89,3 +90,4 @@ class StepPlan(Struct, omit_defaults=True):
 class StepResult(Struct):
     sampled: list[Sampled] = []  # for each input that has a `logits_policy`, in their order
     scores: dict[int, list[TokenScore]] = {}  # of prompt tokens, by `seq_id`
+    pooled: dict[int, bytes] = {}  # float32, likewise

@@ -13,7 +13,7 @@ from itertools import count
 from kvmesh.cluster.cache.hashing import PrefixHashes, root_hash, root_prefix
 from kvmesh.cluster.cache.key import CacheScope
 from kvmesh.cluster.protocol.messages import GroupState, Load
-from kvmesh.cluster.protocol.request import Deadline, Delta, Finish, GenerateRequest, Task
+from kvmesh.cluster.protocol.request import Deadline, Delta, Finish, GenerateRequest
 from kvmesh.worker.cache.blocks import BlockCache
 from kvmesh.worker.cache.fetch import Fetcher
 from kvmesh.worker.cache.meter import Meter
@@ -27,7 +27,7 @@ from kvmesh.worker.scheduler.drafting import Drafting
 from kvmesh.worker.scheduler.fairness import Fairness
 from kvmesh.worker.scheduler.filling import Filling, Step
 from kvmesh.worker.scheduler.limits import Limits
-from kvmesh.worker.scheduler.outputs import count_drafts, extend, first_delta
+from kvmesh.worker.scheduler.outputs import add_pooled, count_drafts, extend, first_delta
 from kvmesh.worker.scheduler.pausing import Pausing
 from kvmesh.worker.scheduler.plan import (
     DecodeInput,
@@ -95,7 +95,7 @@ class Scheduler:
         prompt = PrefixHashes(root, request.prompt, cache.layout.block_size)
         now = cache.clock.monotonic()
         room = self.limits.max_model_len - len(request.prompt)
-        max_tokens = 0 if request.task is Task.SCORE else min(sampling.max_tokens, room)
+        max_tokens = min(sampling.max_tokens, room) if request.samples else 0
         stop_tokens = frozenset(sampling.stop_token_ids)
         seqs: list[BatchSeq] = []
         for each, sampler in zip(choices, self._new_samplers(new), strict=True):
@@ -187,6 +187,8 @@ class Scheduler:
             self._fairness.charge(seq, len(given.input_ids))
             if seq.prefilling and seq.prompt_scores is not None:
                 seq.prompt_scores += result.scores.get(seq.seq_id, ())
+            if given.metadata.pool is not None:
+                add_pooled(seq, result.pooled[seq.seq_id], seq.pos + len(given.input_ids))
             self._commit(seq, given, None if given.logits_policy is None else next(sampled), now)
         counters.steps += bool(step.inputs)
         counters.prefill_tokens += step.prefill

@@ -75,6 +75,8 @@ class BatchSeq:
     pulled_at: float | None = None  # when a pull of its prefix began
     cached_tokens: int | None = None  # set when it first runs
     prompt_scores: list[TokenScore] | None = None  # gathered so far, if they are wanted
+    pooled: bytes | None = None  # likewise
+    pooled_to: int = 0
     announced: bool = False  # its first delta has gone out
     cleared: bool = False  # its cache key was cleared after it came, so it adds nothing to it
 
@@ -114,11 +116,13 @@ class BatchSeq:
 
     @property
     def reuse_limit(self) -> int | None:
-        """Prompt tokens that are still to be scored need their logits, so the cache cannot help."""
-        scores = self.prompt_scores
-        return (
-            None if scores is None or len(scores) + 1 >= len(self.request.prompt) else len(scores)
-        )
+        """The first position that is still to be scored or pooled, and so must be computed."""
+        if (scores := self.prompt_scores) is not None:
+            scored = self.request.sampling.score_from - 1 + len(scores)
+            return scored if scored + 1 < len(self.request.prompt) else None
+        if self.request.pooling is None or (first := self.request.reads_from) is None:
+            return None
+        return max(first, self.pooled_to)
 
     def hash_output(self) -> None:
         """Bring `hashes` up to date. Only sealing and matching need that, so most steps skip it."""

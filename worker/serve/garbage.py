@@ -1,6 +1,8 @@
-"""Keeps Python's garbage collector from stalling a rank's steps."""
+"""Keeps Python's garbage collector from stalling a rank's steps, and runs it when they end."""
 
+import ctypes
 import gc
+import platform
 
 # Above what a full step holds for a moment, so that only real growth starts a collection.
 _NEW_OBJECTS = 20_000
@@ -10,3 +12,15 @@ def collect_seldom() -> None:
     """Call once the rank has loaded. A full collection walks torch's objects and every span."""
     gc.freeze()
     gc.set_threshold(_NEW_OBJECTS)
+
+
+def give_back_memory() -> None:
+    """Call once nothing refers to a rank that has stopped. Its layers are in cycles."""
+    import torch
+
+    gc.unfreeze()
+    gc.collect()
+    if torch.cuda.is_initialized():
+        torch.cuda.empty_cache()
+    if platform.libc_ver()[0] == "glibc":
+        ctypes.CDLL(None).malloc_trim(0)

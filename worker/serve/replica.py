@@ -1,36 +1,35 @@
-"""A group's life as a Serve replica: start the ranks, warm them, watch them, drain them.
+"""A group's life as a Serve replica: it joins, follows its orders, and retires.
 
 Requests never pass through this process, and it never imports torch. The ranks are its own actors,
 so Ray ends them if it dies.
 """
 
 import asyncio
+import contextlib
 import logging
-import math
 import os
-import secrets
 import time
-from collections.abc import Callable, Mapping
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict
+from functools import partial
 from typing import Any, ClassVar
 
 import ray
+from msgspec.structs import replace
 from ray import serve
 from ray.exceptions import ActorDiedError, RayActorError, RayError, RayTaskError
-from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 
-from kvmesh.cluster.config.group import GroupSettings
 from kvmesh.cluster.config.roles import Role
 from kvmesh.cluster.errors import StartupError
 from kvmesh.cluster.logs import configure_logging
 from kvmesh.cluster.protocol.messages import Counters, GroupInfo, GroupState, Load
 from kvmesh.cluster.state import rollout
-from kvmesh.cluster.state.app_state import NAMESPACE, AppState, GroupRecord, occupied_nodes
+from kvmesh.cluster.state.app_state import AppState, GroupRecord
 from kvmesh.cluster.state.directory import GroupListing
+from kvmesh.cluster.state.orders import Orders, Standing, Weights, has_turn, is_behind
 from kvmesh.cluster.state.scaling import Pressure
-from kvmesh.worker.distributed.placement import RankPlacement
-from kvmesh.worker.serve.actor import PULSE_SECONDS, Pulse, RankActor, Site
-from kvmesh.worker.serve.cores import rank_threads
+from kvmesh.worker.serve.actor import Pulse, RankActor
+from kvmesh.worker.serve.ranks import Ranks, in_words
+from kvmesh.worker.serve.spec import GroupSpec
 
 log = logging.getLogger("kvmesh.group")
 
@@ -41,31 +40,9 @@ _SETTLE_SECONDS = 1.5
 _RIVAL_SECONDS = 1.0
 _STOP_SECONDS = 5.0
 _WARM_UP_SECONDS = 20.0
-# Allowed silence while loading: importing torch and packing weights hold the interpreter lock.
-_LOADING_SECONDS = 300.0
-_RANK_THREADS = 4
-
-
-def ranks_in_bundle(config: GroupSettings) -> int:
-    """Ray keeps a bundle on one node. A stage is one; without stages, ranks may be anywhere."""
-    return config.tensor_parallel_size if config.pipeline_parallel_size > 1 else 1
-
-
-@dataclass(frozen=True)
-class GroupSpec:
-    """What was settled for every group when the application was built."""
-
-    config: GroupSettings
-    most_groups: float  # that may come to share the nodes, with other roles' counted in this size
-    device: str
-    cpus: float  # reserved in Ray for each rank
-    gpus: float
-    environment: Mapping[str, str] = field(repr=False)  # hub settings, the token among them
-    deployment: str  # tells an update that was asked for from files that have changed
-    # Raises `StartupError` if gateways could not use a group's tokenizer and template.
-    check_text: Callable[[GroupSettings, GroupInfo], None]
-    role: Role
-    part: str = ""  # names its model among the application's several
+_ORDERS_SECONDS = 1.0  # in case no nudge comes
+_TURN_SECONDS = 0.05
+_RETRY_SECONDS = 30.0  # for weights that could not be loaded
 
 
 class GroupReplica:
@@ -78,17 +55,18 @@ class GroupReplica:
         self._app_state = AppState(context.app_name, spec.part)
         self._state = GroupState.STARTING
         self._info: GroupInfo | None = None
-        self._nodes: tuple[str, ...] = ()
         self._progress = ""
         self._refusal: str | None = None
         self._serves_from: float | None = None
         self._load = Load()
         self._reported = Counters(), time.monotonic()
-        self._ended: str | None = None  # why the ranks were killed
+        self._weights: Weights | None = None  # that it last loaded
+        self._standing = Standing()
+        self._nudged, self._changing = asyncio.Event(), asyncio.Lock()
+        self._follower: asyncio.Task[None] | None = None
         self._announcing = asyncio.Lock()
-        self._ranks: list[Any] = []
-        self._watchers: list[asyncio.Task[None]] = []
         configure_logging(spec.config)
+        self._ranks = Ranks(spec, self._id, self._app_state, self.rank_actor)
         try:
             await self._start()
         except Exception as error:
@@ -96,16 +74,16 @@ class GroupReplica:
             if spec.role is Role.PREFILL and isinstance(cause, StartupError):
                 cause = StartupError(f"for the prefill groups, {cause}")
             # A rank that was killed says nothing of the configuration: Serve just tries again.
-            if self._ended is None and not isinstance(cause, RayActorError):
+            if self._ranks.ended is None and not isinstance(cause, RayActorError):
                 report, vital = self._app_state.report_start_failure, spec.role is Role.BOTH
                 await asyncio.to_thread(report, "a group", cause, spec.deployment * vital)
-            self._end("it could not start")
+            self._ranks.end("it could not start")
             if isinstance(cause, StartupError):
                 raise StartupError(str(cause)) from None
             raise
 
     async def check_health(self) -> None:
-        if self._ended is not None:
+        if self._ranks.ended is not None:
             # Serve replaces a replica at once for this error, and only on the third of any other.
             raise ActorDiedError
 
@@ -120,46 +98,143 @@ class GroupReplica:
     async def __del__(self) -> None:
         """Serve's graceful stop. It also runs after a failure, when there is nothing to drain."""
         try:
-            if self._ended is None and self._state is GroupState.READY:
+            if self._follower is not None and self._ranks.ended is None:
+                async with asyncio.timeout(self._spec.config.drain_timeout + _SETTLE_SECONDS):
+                    await self._changing.acquire()
+                self._follower.cancel()
+            if self._ranks.ended is None and self._state is GroupState.READY:
                 await self._retire()
         except (RayError, TimeoutError) as error:
-            log.warning("group %s did not finish draining: %s", self._id, _reason(error))
+            log.warning("group %s did not finish draining: %s", self._id, in_words(error))
         finally:
-            self._end("it retired")
+            self._ranks.end("it retired")
 
     async def _start(self) -> None:
-        config = self._spec.config
-        self._ranks = [self._spawn(rank) for rank in range(config.group_size)]
         await self._announce()
-        sites: list[Site] = await asyncio.gather(*(rank.site.remote() for rank in self._ranks))
-        self._nodes = tuple(site.node for site in sites)
-        self._watchers = [asyncio.create_task(self._watch(n)) for n in range(len(sites))]
+        await self._ranks.find(self._hear)
         await self._announce()
-
-        placements = await asyncio.to_thread(self._placements, sites)
-        port, *_ = await asyncio.gather(
-            *(
-                rank.create.remote(config, p, self._spec.deployment)
-                for rank, p in zip(self._ranks, placements, strict=True)
-            )
-        )
-        self._info, *_ = await asyncio.gather(
-            *(rank.start.remote(sites[0].host, port) for rank in self._ranks)
-        )
-        await self._outlast_rivals()
-        await self._check_update()
-        donors = [peer.id for peer in await self._peers(GroupState.READY, GroupState.DRAINING)]
-        tokens = await self._ranks[0].warm_up.remote(donors, _WARM_UP_SECONDS)
-        others = await self._others()
-        self._serves_from = rollout.takeover_time(self._listing, others, time.time())
-        self._state = GroupState.READY
-        await self._announce()
+        await self._ranks.create()
+        while self._state is GroupState.STARTING:
+            await self._obey(await self._orders())
+            if self._refusal is not None:
+                await self._rest(_RETRY_SECONDS)
+                self._standing = replace(self._standing, turning=True)
         if self._spec.role is Role.BOTH:
             await asyncio.to_thread(self._app_state.report_start, self._spec.deployment)
-        log.debug("group %s is ready, with %d tokens from its peers", self._id, tokens)
+        self._follower = asyncio.create_task(self._follow_orders())
         # Serve retires an old group as soon as this returns, and it is needed until then.
         notice = (self._serves_from or 0.0) - time.time()
         await asyncio.sleep(max(0.0, min(notice, rollout.NOTICE_SECONDS)))
+
+    async def _follow_orders(self) -> None:
+        pause = _ORDERS_SECONDS
+        while True:
+            await self._rest(pause)
+            try:
+                orders, own = await self._orders(), self._listing
+                due = is_behind(own, orders) or self._state is GroupState.STARTING
+                ours = (
+                    [g for g in await self._others() if g.deployment == own.deployment]
+                    if due
+                    else []
+                )
+            except (RayError, ConnectionError) as error:
+                log.debug("group %s cannot read its orders: %r", self._id, error)
+                continue
+            try:
+                if due and has_turn(own, [own, *ours], orders):
+                    async with self._changing:
+                        await self._take_turn(orders)
+            except Exception as error:  # whatever it is, the group is in no state to go on
+                log.warning("group %s is being replaced: %r", self._id, error)
+                self._ranks.end("it could not follow its orders")
+                return
+            pause = _RETRY_SECONDS if self._refusal else _TURN_SECONDS if due else _ORDERS_SECONDS
+
+    async def _rest(self, seconds: float) -> None:
+        """Or until there are new orders."""
+        with contextlib.suppress(TimeoutError):
+            async with asyncio.timeout(seconds):
+                await self._nudged.wait()
+        self._nudged.clear()
+
+    async def _take_turn(self, orders: Orders) -> None:
+        before = None if self._state is GroupState.STARTING else self._weights
+        self._standing = replace(self._standing, turning=True)
+        if self._state is GroupState.READY:
+            self._state = GroupState.DRAINING
+            await self._announce()
+            await self._ranks.first.finish.remote()
+            orders = await self._orders()
+        await self._obey(orders, before)
+        while self._state is GroupState.STARTING and self._refusal is None:
+            await self._obey(await self._orders())
+
+    async def _obey(self, orders: Orders, before: Weights | None = None) -> None:
+        """It is still starting afterwards if the orders have changed, or it has a `_refusal`.
+
+        If it cannot load weights, the whole deployment goes back to those that it served `before`.
+        """
+        await self._unload(orders)
+        if orders.asleep:
+            self._state, self._standing = GroupState.ASLEEP, replace(self._standing, turning=False)
+            return await self._announce()
+        try:
+            await self._load_weights(orders.weights)
+        except (StartupError, RayTaskError) as error:
+            if not (orders.weights.id or self._standing.life):
+                raise
+            await self._give_up(
+                orders, before, error.cause if isinstance(error, RayTaskError) else error
+            )
+            return None
+        await self._outlast_rivals()
+        if not self._standing.turning:
+            await self._check_update()
+        donors = [peer.id for peer in await self._peers(GroupState.READY, GroupState.DRAINING)]
+        tokens = await self._ranks.first.warm_up.remote(donors, _WARM_UP_SECONDS)
+        others, latest = await self._others(), await self._orders()
+        if latest.weights == orders.weights and not latest.asleep:
+            self._serves_from = rollout.takeover_time(self._listing, others, time.time())
+            self._state, self._standing = GroupState.READY, replace(self._standing, turning=False)
+            await self._announce()
+            log.debug("group %s is ready, with %d tokens from its peers", self._id, tokens)
+        return None
+
+    async def _unload(self, orders: Orders) -> None:
+        if self._ranks.loaded:
+            await self._ranks.unload()
+        life = self._standing.life + (
+            self._info is not None or self._state is not GroupState.STARTING
+        )
+        self._standing = replace(self._standing, weights=orders.weights.id, life=life)
+        self._state, self._info, self._refusal, self._load = GroupState.STARTING, None, None, Load()
+        await self._announce()
+
+    async def _load_weights(self, weights: Weights) -> None:
+        info = await self._ranks.load(weights)
+        if weights.id:
+            found, name = info.model.weights, f"weights-{weights.id}-{self._spec.role}"
+            agree = partial(self._app_state.agree, self._spec.deployment, name, lambda: found)
+            if await asyncio.to_thread(agree) != found:
+                raise StartupError(f"{weights.source} no longer holds the weights being served")
+            await self._ranks.all("keep_weights", [weights.id, (self._weights or weights).id])
+        self._info, self._weights = info, weights
+
+    async def _give_up(self, orders: Orders, before: Weights | None, cause: BaseException) -> None:
+        problem = str(cause) if isinstance(cause, StartupError) else repr(cause)
+        log.warning("group %s cannot load the weights: %s", self._id, problem)
+        if before not in (None, orders.weights) and await self._orders() == orders:
+            back = Orders(before or Weights(), failure=problem)
+            await asyncio.to_thread(self._app_state.give_orders, self._spec.deployment, back)
+        elif await self._orders() == orders:
+            self._refusal = f"group {self._id} does not join: {problem}"
+            self._standing = replace(self._standing, turning=False)
+        await (self._ranks.unload() if self._ranks.loaded else self._ranks.unwind())
+        await self._announce()
+
+    async def _orders(self) -> Orders:
+        return await asyncio.to_thread(self._app_state.orders, self._spec.deployment)
 
     async def _outlast_rivals(self) -> None:
         """Stay out, but loaded, while this deployment serves other files than these ranks found."""
@@ -180,8 +255,8 @@ class GroupReplica:
                 report = self._app_state.report_start_failure
                 await asyncio.to_thread(report, "a group", StartupError(self._refusal))
             await asyncio.sleep(_RIVAL_SECONDS)
-            if any(await asyncio.gather(*(rank.files_changed.remote() for rank in self._ranks))):
-                self._end("its files have changed")
+            if any(await self._ranks.all("files_changed")):
+                self._ranks.end("its files have changed")
                 raise StartupError("the model's files have changed again, and are loaded anew")
 
     async def _check_update(self) -> None:
@@ -192,89 +267,14 @@ class GroupReplica:
             check: Any = ray.remote(num_cpus=0, max_calls=1)(self._spec.check_text)
             await check.remote(self._spec.config, self._info)
 
-    def _spawn(self, rank: int) -> Any:
-        bundles = ray.util.get_current_placement_group()
-        assert bundles is not None
-        threads: dict[str, Any] = {
-            "max_concurrency": _RANK_THREADS,
-            "concurrency_groups": {"health": 1},
-        }
-        return (
-            ray.remote(**threads)(self.rank_actor)
-            .options(
-                name=self._app_state.rank_name(self._id, rank),
-                namespace=NAMESPACE,
-                num_cpus=self._spec.cpus,
-                num_gpus=self._spec.gpus,
-                enable_task_events=False,
-                scheduling_strategy=PlacementGroupSchedulingStrategy(
-                    bundles, placement_group_bundle_index=rank // ranks_in_bundle(self._spec.config)
-                ),
-            )
-            .remote(self._app_state, self._spec.environment)
-        )
-
-    def _placements(self, sites: list[Site]) -> list[RankPlacement]:
-        """Give each rank its share of a node, leaving room for the groups that may follow."""
-        spec, config = self._spec, self._spec.config
-        kind, each = ("GPU", spec.gpus) if spec.gpus else ("CPU", spec.cpus)
-        nodes = {node["NodeID"]: node["Resources"] for node in ray.nodes() if node["Alive"]}
-        hosts = sum(resources.get(kind, 0) >= each for resources in nodes.values())
-        groups_per_node = math.ceil(spec.most_groups / max(hosts, 1))
-        placed = occupied_nodes()
-        placements, secret = [], secrets.token_hex()
-        for rank, site in enumerate(sites):
-            resources = nodes[site.node]
-            planned = min(groups_per_node * self._nodes.count(site.node), resources[kind] / each)
-            sharing = max(int(planned), placed.count(site.node), 1)
-            cores = max(1, min(site.cores, int(resources.get("CPU", site.cores))))
-            placements.append(
-                RankPlacement(
-                    group_id=self._id,
-                    rank=rank,
-                    size=len(sites),
-                    node=f"{site.host}/{site.node[-8:]}",
-                    host=site.host,
-                    device=spec.device,
-                    threads=rank_threads(cores, sharing, spec.device, config.cpus_per_rank),
-                    ranks_on_node=sharing,
-                    scratch=site.scratch,
-                    peer_secret=secret,
-                )
-            )
-        return placements
-
-    async def _watch(self, rank: int) -> None:
-        """End the whole group when this rank dies, fails or freezes."""
-        while True:
-            try:
-                pulse = await self._pulse(rank)
-            except (RayError, TimeoutError) as error:
-                reason = f"rank {rank} {_reason(error)}"
-                log.warning("group %s is being replaced: %s", self._id, reason)
-                self._end(reason)
-                return
-            if pulse.load is not None:
-                self._load = pulse.load
-            elif rank == 0 and pulse.progress != self._progress:
-                self._progress = pulse.progress
-                await self._announce()
-
-    async def _pulse(self, rank: int) -> Pulse:
-        """Counts waits, not the clock, so a stall of this process is not blamed on the rank."""
-        call = asyncio.wrap_future(self._ranks[rank].pulse.remote().future())
-        waited, loading = 0.0, self._info is None
-        try:
-            while not (await asyncio.wait([call], timeout=PULSE_SECONDS))[0]:
-                if loading and self._info is not None:
-                    waited, loading = 0.0, False
-                waited += PULSE_SECONDS
-                patience = max(self._spec.config.health_timeout, _LOADING_SECONDS if loading else 0)
-                if waited > patience:
-                    raise TimeoutError
-            return call.result()
-        finally:
-            call.cancel()
+    async def _hear(self, pulse: Pulse) -> None:
+        if pulse.nudged:
+            self._nudged.set()
+        if pulse.load is not None:
+            self._load = pulse.load
+        elif pulse.progress != self._progress:
+            self._progress = pulse.progress
+            await self._announce()
 
     async def _retire(self) -> None:
         self._state = GroupState.DRAINING
@@ -290,22 +290,10 @@ class GroupReplica:
         model = self._info.model
         heirs = [peer.id for peer in peers if peer.info and peer.info.model.can_continue(model)]
         async with asyncio.timeout(timeout + _STOP_SECONDS):
-            await self._ranks[0].drain.remote(heirs, timeout)
-        self._stop_watching()
+            await self._ranks.first.drain.remote(heirs, timeout)
+        self._ranks.stop_watching()
         async with asyncio.timeout(_STOP_SECONDS):
-            await asyncio.gather(*(rank.stop.remote() for rank in self._ranks))
-
-    def _end(self, reason: str) -> None:
-        """Kill the ranks. That closes the gateways' streams, and takes the group off the list."""
-        if self._ended is None:
-            self._ended = reason
-            self._stop_watching()
-            for rank in self._ranks:
-                ray.kill(rank)
-
-    def _stop_watching(self) -> None:
-        for watcher in self._watchers:
-            watcher.cancel()
+            await self._ranks.all("stop")
 
     async def _peers(self, *states: GroupState) -> list[GroupListing]:
         """The other groups in those states whose blocks mean the same as ours."""
@@ -332,17 +320,10 @@ class GroupReplica:
             self._serves_from,
             self._refusal,
             self._spec.role,
+            self._standing,
         )
 
     async def _announce(self) -> None:
         async with self._announcing:  # or an older record could overtake a newer one
-            record = GroupRecord(self._listing, self._nodes, self._progress)
+            record = GroupRecord(self._listing, self._ranks.nodes, self._progress)
             await asyncio.to_thread(self._app_state.announce, record)
-
-
-def _reason(error: Exception) -> str:
-    if isinstance(error, TimeoutError):
-        return "did not answer in time"
-    if isinstance(error, RayTaskError):
-        return f"failed with {error.cause!r}"
-    return "died"

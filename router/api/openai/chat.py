@@ -16,7 +16,7 @@ from kvmesh.router.api.openai.common import (
     OpenAIFields,
     OpenAIWriter,
 )
-from kvmesh.router.api.openai.logprobs import TokenLogprob
+from kvmesh.router.api.openai.logprobs import PromptLogprobs, TokenLogprob
 from kvmesh.router.http.body import Hint
 from kvmesh.router.pipeline.fields import Count, TopLogprobs
 from kvmesh.router.pipeline.left_out import LeftOut
@@ -59,6 +59,8 @@ class ChatRequest(OpenAIFields, ConversationFields):
             self.constraint(),
             n=self.n,
             logprobs=self.top_logprobs if self.logprobs else None,
+            prompt_logprobs=self.prompt_logprobs,
+            score_from=self.logprob_start_len,
             add_special_tokens=self.add_special_tokens,
             prediction=self.predicted_text(),
         )
@@ -110,6 +112,15 @@ class ChunkChoice(ChoiceFields, kw_only=True):
 class ChatCompletion(Envelope, tag="chat.completion"):
     choices: list[ChatChoice]
     usage: CompletionUsage
+    prompt_token_ids: list[int] | UnsetType = UNSET
+    prompt_logprobs: PromptLogprobs | UnsetType = UNSET
+
+
+class ChatChunk(Envelope, tag="chat.completion.chunk"):
+    """What a stream's events hold. The writer puts them together from parts."""
+
+    choices: list[ChunkChoice]
+    usage: CompletionUsage | None = None
     prompt_token_ids: list[int] | UnsetType = UNSET
 
 
@@ -176,7 +187,13 @@ class ChatWriter(OpenAIWriter[ChatRequest]):
             self.add_ids(choice, progress)
             self.add_ending(choice, progress.ending)
             written.append(choice)
-        return ChatCompletion(*self.envelope(), written, self.usage(), self._prompt_ids or UNSET)
+        return ChatCompletion(
+            *self.envelope(),
+            written,
+            self.usage(),
+            self._prompt_ids or UNSET,
+            self.prompt_logprobs(0),
+        )
 
     def _logprobs(self, progress: Progress) -> ChatLogprobs | None:
         if not self.with_scores:

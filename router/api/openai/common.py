@@ -1,5 +1,6 @@
 """What OpenAI's completions and chat completions share: fields, usage and the stream's frame."""
 
+from collections.abc import Mapping
 from typing import Annotated, ClassVar, Literal, TypeVar
 
 import msgspec
@@ -7,12 +8,12 @@ from msgspec import UNSET, Struct, UnsetType
 from pydantic import Field
 
 from kvmesh.cluster.errors import RequestError
-from kvmesh.router.api.openai.logprobs import TokenNamer
+from kvmesh.router.api.openai.logprobs import PromptLogprobs, TokenNamer
 from kvmesh.router.http import limits
 from kvmesh.router.http.body import Body, items
 from kvmesh.router.http.errors import openai_error
 from kvmesh.router.pipeline.constraints import Constraint, json_constraint
-from kvmesh.router.pipeline.fields import Count, GenerationFields
+from kvmesh.router.pipeline.fields import Count, GenerationFields, TopLogprobs
 from kvmesh.router.pipeline.run import Ending, Progress, Run
 from kvmesh.router.pipeline.writer import Writer, event
 from kvmesh.router.text.conversation import JsonObject
@@ -49,11 +50,21 @@ class Prediction(Body):
 
 
 class OpenAIFields(GenerationFields):
+    unsupported: ClassVar[Mapping[str, tuple[object, ...]]] = {
+        name: each
+        for name, each in GenerationFields.unsupported.items()
+        if name != "prompt_logprobs"
+    }
+
     n: int = Field(1, ge=1, le=limits.CHOICES_PER_PROMPT)
     max_tokens: Count | None = None
     stream_options: StreamOptions = StreamOptions()
     response_format: ResponseFormat | None = None
     prediction: Prediction | None = None
+    prompt_logprobs: TopLogprobs | None = None
+    logprob_start_len: int | None = Field(
+        None, ge=-1, description="The prompt's first token to score."
+    )
     return_token_ids: bool = False
     return_prompt_token_ids: bool = False
     return_tokens_as_token_ids: bool = Field(False, description="In logprobs, as token_id:N.")
@@ -147,6 +158,13 @@ class OpenAIWriter(Writer[Fields]):
             choice.token_ids = progress.tokens
         if self.with_prompt_ids and progress.first:
             choice.prompt_token_ids = self.run.prompts[progress.index // self.n].request.prompt
+
+    def prompt_logprobs(self, place: int) -> PromptLogprobs | UnsetType:
+        if (top := self.asked.prompt_logprobs) is None:
+            return UNSET
+        prompt = self.run.prompts[place]
+        scored = zip(prompt.request.prompt, prompt.each_score(), strict=True)
+        return [self.namer.by_id(token, score, top) if score else None for token, score in scored]
 
     def add_ending(self, choice: ChoiceFields, ending: Ending | None) -> None:
         if ending:

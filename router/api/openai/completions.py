@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 from itertools import accumulate
 from typing import Annotated, ClassVar, NamedTuple
 
-from msgspec import Struct
+from msgspec import UNSET, Struct, UnsetType
 from msgspec.json import encode
 
 from kvmesh.cluster.errors import RequestError
@@ -16,7 +16,7 @@ from kvmesh.router.api.openai.common import (
     OpenAIFields,
     OpenAIWriter,
 )
-from kvmesh.router.api.openai.logprobs import finite
+from kvmesh.router.api.openai.logprobs import PromptLogprobs, finite
 from kvmesh.router.http import limits
 from kvmesh.router.http.body import items
 from kvmesh.router.pipeline.fields import TokenIds, TopLogprobs
@@ -67,7 +67,10 @@ class CompletionRequest(OpenAIFields):
             self.constraint(),
             n=self.n,
             logprobs=self.logprobs,
+            logprobs_param="logprobs",
             echo=self.echo,
+            prompt_logprobs=self.prompt_logprobs,
+            score_from=self.logprob_start_len,
             add_special_tokens=self.add_special_tokens,
             prediction=self.predicted_text(),
         )
@@ -91,11 +94,19 @@ class CompletionLogprobs(Struct):
 class CompletionChoice(ChoiceFields, kw_only=True):
     text: str
     logprobs: CompletionLogprobs | None = None
+    prompt_logprobs: PromptLogprobs | UnsetType = UNSET
 
 
 class Completion(Envelope, tag="text_completion"):
     choices: list[CompletionChoice]
     usage: CompletionUsage
+
+
+class CompletionChunk(Envelope, tag="text_completion"):
+    """What a stream's events hold. The writer puts them together from parts."""
+
+    choices: list[CompletionChoice]
+    usage: CompletionUsage | None = None
 
 
 class _Echo(NamedTuple):
@@ -122,6 +133,9 @@ class CompletionWriter(OpenAIWriter[CompletionRequest]):
 
     def whole(self, choices: list[Progress]) -> Completion:
         written = [self._choice(choice) for choice in choices]
+        scores = [self.prompt_logprobs(place) for place in range(len(self.run.prompts))]
+        for choice in written:
+            choice.prompt_logprobs = scores[choice.index // self.n]
         return Completion(*self.envelope(), written, self.usage())
 
     def _choice(self, progress: Progress) -> CompletionChoice:
@@ -146,7 +160,10 @@ class CompletionWriter(OpenAIWriter[CompletionRequest]):
         return CompletionLogprobs(
             [self.namer.name(token) for token in tokens],
             [finite(score.logprob) if score else None for score in scores],
-            [self.namer.by_name(token, score) if score else None for token, score in scored],
+            [
+                self.namer.by_name(token, score, self.asked.logprobs) if score else None
+                for token, score in scored
+            ],
             offsets,
         )
 
@@ -155,7 +172,7 @@ class CompletionWriter(OpenAIWriter[CompletionRequest]):
             prompt, (text, starts) = self.run.prompts[place], self._spell(place)
             logprobs = None
             if self.with_scores:
-                logprobs = self._logprobs(prompt.request.prompt, [None, *prompt.scores], starts)
+                logprobs = self._logprobs(prompt.request.prompt, prompt.each_score(), starts)
             self._echoes[place] = _Echo(text, logprobs)
         return self._echoes[place]
 

@@ -18,6 +18,15 @@ class TokenLogprob(TopLogprob):
     top_logprobs: list[TopLogprob]
 
 
+class RankedLogprob(Struct):
+    logprob: float
+    rank: int | None  # from 1; None if it is not among the alternatives
+    decoded_token: str
+
+
+PromptLogprobs = list[dict[str, RankedLogprob] | None]  # as vLLM's: for each token, by token id
+
+
 class TokenNamer:
     """Names tokens, so that two with different bytes never share a name."""
 
@@ -37,12 +46,20 @@ class TokenNamer:
         except UnicodeDecodeError:
             return "bytes:" + "".join(f"\\x{byte:02x}" for byte in data)
 
-    def by_name(self, token: int, score: TokenScore) -> dict[str, float]:
+    def by_name(self, token: int, score: TokenScore, top: int | None) -> dict[str, float]:
         """The likeliest tokens, and the token itself."""
         named: dict[str, float] = {}
-        for other, logprob in (*score.top, (token, score.logprob)):
+        for other, logprob in (*score.top[:top], (token, score.logprob)):
             named.setdefault(self.name(other), finite(logprob))
         return named
+
+    def by_id(self, token: int, score: TokenScore, top: int) -> dict[str, RankedLogprob]:
+        """The token itself, and then the likeliest."""
+        ranks = {other: rank for rank, (other, _) in enumerate(score.top, 1)}
+        return {
+            str(other): RankedLogprob(finite(logprob), ranks.get(other), self.name(other))
+            for other, logprob in ((token, score.logprob), *score.top[:top])
+        }
 
     def listed(self, tokens: list[int], scores: list[TokenScore]) -> list[TokenLogprob]:
         return [

@@ -1,4 +1,4 @@
-"""Edits of a fixed set of tokens: `logit_bias`, and the ban on stopping before `min_tokens`."""
+"""Edits of a fixed set of tokens: a bias, a list of those allowed, a ban on stopping early."""
 
 import numpy as np
 import torch
@@ -35,6 +35,27 @@ class LogitBias(Edit):
             logits[index] += biases
 
         return apply
+
+
+class AllowedTokens(Edit):
+    name = "allowed_token_ids"
+
+    def __init__(self, scan: Scan, state: RowState) -> None:
+        super().__init__(scan, state)
+        self._masks: dict[int, NDArray[np.uint8]] = {}
+
+    def wanted(self, params: SamplingParams, prompt: int, output: int) -> bool:
+        return bool(params.allowed_token_ids)
+
+    def take(self, part: Part) -> None:
+        for sampler in part.samplers:
+            allowed = np.zeros(-(-self._shard.vocab_size // 32) * 32, np.bool_)
+            allowed[list(sampler.params.allowed_token_ids)] = True
+            self._masks[sampler.row] = np.packbits(allowed, bitorder="little")
+
+    def bind(self, part: Part) -> Apply:
+        places, masks = list(part.places), [self._masks[row] for row in part.rows]
+        return lambda logits: self._scan.forbid(logits, places, masks)
 
 
 class MinTokens(Edit):
