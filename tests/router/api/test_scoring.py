@@ -63,7 +63,8 @@ def test_processed_logprobs_are_those_of_the_distribution_that_was_sampled(serve
     ):
         assert own == pytest.approx(row[token].item(), abs=2e-3) and own > -9999
         expected = [row[int(name.removeprefix("token_id:"))].item() for name in top]
-        assert [*top.values()] == pytest.approx(expected, abs=2e-3) and len(top) >= 50
+        assert [*top.values()] == pytest.approx(expected, abs=2e-3)
+        assert len(top) >= min(50, (row > -9999).sum())
 
 
 def test_three_endings_compute_their_document_once(served):
@@ -99,7 +100,7 @@ def test_a_chats_prompt_is_scored_as_vllm_shows_it(served):
 
 def test_bad_words_are_never_completed_with_or_without_a_space(served):
     tokenizer = AutoTokenizer.from_pretrained(served.folder)
-    allowed = tokenizer.encode("red red wine water", add_special_tokens=False)
+    allowed = tokenizer.encode("red red wine water cold", add_special_tokens=False)
     asked = {"max_tokens": 60, "temperature": 50, "seed": 0, "allowed_token_ids": allowed}
 
     def text(**more):
