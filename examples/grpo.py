@@ -7,6 +7,7 @@ The model learns to answer in numbers. It uses the Ray cluster at RAY_ADDRESS, o
 """
 
 import argparse
+import asyncio
 import statistics
 import time
 
@@ -57,7 +58,7 @@ class Trainer:
         return self.sender.send(self.model.named_parameters())
 
 
-def main() -> None:
+async def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
     parser.add_argument("--steps", type=int, default=6)
@@ -89,16 +90,16 @@ def main() -> None:
             server.chat.remote({"messages": [{"role": "user", "content": each}], **sampling})
             for each in QUESTIONS
         ]
-        groups = [each.result() for each in asked]
+        groups = await asyncio.gather(*asked)
         assert version in (None, *{group.system_fingerprint for group in groups})
         mean = statistics.mean(reward(c.message.content) for g in groups for c in g.choices)
-        gap = ray.get(trainer.learn.remote(groups))
+        gap = await trainer.learn.remote(groups)
         began = time.monotonic()
-        version = ray.get(trainer.publish.remote())
+        version = await trainer.publish.remote()
         seconds = time.monotonic() - began
         print(f"step {step}: reward {mean:.3f}, logprobs within {gap:.1e}, update {seconds:.1f} s")
     serve.delete("kvmesh")
 
 
 if __name__ == "__main__":
-    main()
+    asyncio.run(main())

@@ -7,6 +7,7 @@ It uses the Ray cluster at RAY_ADDRESS, or starts one.
 """
 
 import argparse
+import asyncio
 
 import ray
 from ray import serve
@@ -21,24 +22,26 @@ DOCUMENTS = [
 QUESTIONS = ["When was it built?", "How high is it?", "What colour is it?"]
 
 
-def answer(batch: dict, server: DeploymentHandle) -> dict:
-    """A batch's requests all run at once, and those about one document share its tokens."""
-    asked = [
-        server.chat.remote(
-            kvmesh.ChatRequest(
-                messages=[{"role": "user", "content": f"{document}\n\n{question}"}],
-                max_tokens=24,
-                temperature=0,
-                priority=1000,  # behind any interactive requests
-            )
+class Answer:
+    def __init__(self, server: DeploymentHandle) -> None:
+        self.server = server
+
+    async def __call__(self, batch: dict) -> dict:
+        """A batch's requests all run at once, and those about one document share its tokens."""
+        replies = await asyncio.gather(*map(self.ask, batch["document"], batch["question"]))
+        return batch | {
+            "answer": [reply.choices[0].message.content for reply in replies],
+            "reused": [reply.usage.prompt_tokens_details.cached_tokens for reply in replies],
+        }
+
+    async def ask(self, document: str, question: str) -> kvmesh.ChatCompletion:
+        request = kvmesh.ChatRequest(
+            messages=[{"role": "user", "content": f"{document}\n\n{question}"}],
+            max_tokens=24,
+            temperature=0,
+            priority=1000,  # behind any interactive requests
         )
-        for document, question in zip(batch["document"], batch["question"], strict=True)
-    ]
-    replies: list[kvmesh.ChatCompletion] = [each.result() for each in asked]
-    return batch | {
-        "answer": [reply.choices[0].message.content for reply in replies],
-        "reused": [reply.usage.prompt_tokens_details.cached_tokens for reply in replies],
-    }
+        return await self.server.chat.remote(request)
 
 
 def main() -> None:
@@ -50,9 +53,14 @@ def main() -> None:
     serve.start(http_options={"host": "127.0.0.1", "port": options.port})
     server = serve.run(kvmesh.build_app({"model": options.model}), name="kvmesh")
     rows = [{"document": d, "question": q} for d in DOCUMENTS for q in QUESTIONS]
-    # The tasks only wait, so they need no core of their own.
     dataset = ray.data.from_items(rows, override_num_blocks=len(DOCUMENTS))
-    for row in dataset.map_batches(answer, fn_args=[server], num_cpus=0).iter_rows():
+    answered = dataset.map_batches(
+        Answer,
+        fn_constructor_args=[server],
+        compute=ray.data.ActorPoolStrategy(size=1),
+        num_cpus=0,  # it only waits
+    )
+    for row in answered.iter_rows():
         print(f"{row['question']} {row['answer']!r} ({row['reused']} tokens reused)")
     serve.delete("kvmesh")
 

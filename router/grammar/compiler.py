@@ -135,7 +135,7 @@ class GrammarCompiler:
             spec = self._spec(text, tenant)
             if wait([spec], 2 * self._timeout).not_done:
                 spec.cancel()  # only if it has not begun; one that has ends within the timeout
-            return Grammar(spec.result().source, tenant)
+            return spec.result()
         except CancelledError:
             message = "the server is busy compiling other grammars"
             raise RequestError(message, param=param, status=503, retry_after=1) from None
@@ -157,16 +157,16 @@ class GrammarCompiler:
             spec = self._jobs.get((tenant, draft))
             # A refusal is not kept: a busy machine may have caused it.
             if spec is None or spec.cancelled() or (spec.done() and spec.exception()):
-                spec = self._jobs[tenant, draft] = self._pool.submit(self._check, draft)
+                spec = self._jobs[tenant, draft] = self._pool.submit(self._check, draft, tenant)
             return spec
 
-    def _check(self, draft: str) -> Grammar:
+    def _check(self, draft: str, tenant: str) -> Grammar:
         with self._lock:
             self._idle = [checker for checker in self._idle if checker.alive]
             idle = self._idle.pop() if self._idle else None
         checker = idle or Checker(self._folder)
         try:
-            return Grammar(checker.check(draft, self._timeout))
+            return Grammar(checker.check(draft, self._timeout), tenant)
         finally:
             with self._lock:
                 self._idle.append(checker)

@@ -44,8 +44,8 @@ def test_an_index_is_built_and_queried(tmp_path):
         embedding = OpenAILikeEmbedding(model_name="e", **where)
         index = VectorStoreIndex([TextNode(text=fact) for fact in FACTS], embed_model=embedding)
         question = "When was the lighthouse on Skerry Point built?"
-        answer = index.as_query_engine(llm=llm, similarity_top_k=1).query(question)
-    (source,) = answer.source_nodes
-    expected = embedder.similarity(embedder.encode(question), embedder.encode(FACTS[1])).item()
-    assert (source.text, source.score) == (FACTS[1], pytest.approx(expected, abs=1e-3))
+        answer = index.as_query_engine(llm=llm, similarity_top_k=3).query(question)
+    expected = embedder.similarity(embedder.encode(question), embedder.encode(FACTS))[0].tolist()
+    found = {source.text: source.score for source in answer.source_nodes}
+    assert found == pytest.approx(dict(zip(FACTS, expected, strict=True)), abs=1e-3)
     assert "1874" in answer.response

@@ -59,9 +59,9 @@ print("all well")
 
 @pytest.fixture(scope="module")
 def run():
-    def output_of(*words):
+    def output_of(*words, **more):
         command = [sys.executable, *map(str, words), "--port", str(port)]
-        env = os.environ | nodes.environment | {"RAY_ADDRESS": nodes.address}
+        env = os.environ | nodes.environment | {"RAY_ADDRESS": nodes.address} | more
         return subprocess.run(
             command, env=env, stdout=subprocess.PIPE, text=True, check=True, timeout=500
         ).stdout
@@ -72,7 +72,8 @@ def run():
 
 
 def test_the_handle_has_typed_methods_that_stream_refuse_and_cancel(run):
-    assert "all well" in run("-c", HANDLE, tiny_checkpoint())
+    blocking = {"RAY_SERVE_RUN_ROUTER_IN_SEPARATE_LOOP": "1"}  # Ray's default; the examples await
+    assert "all well" in run("-c", HANDLE, tiny_checkpoint(), **blocking)
 
 
 def test_the_ray_data_example_answers_and_shares_its_documents(run):

@@ -151,7 +151,7 @@ class _Assembler:
         )
         self._step_tokens, self._max_seqs = budget.step_size(config, device.type)
 
-    def finish(self, depth: int, warm_up: WarmUp | None) -> Assembly:
+    def finish(self, depth: int, warm_up: WarmUp | None = None) -> Assembly:
         config, layout, model = self._config, self._layout, self._model
         cells = slot_cells(model, self._kernels, layout, self._topology.identity.pipeline_rank or 0)
         # Those with the most heads and layers are the ranks whose memory must not be wasted.

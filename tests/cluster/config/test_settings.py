@@ -172,7 +172,7 @@ def test_flags_win_over_the_environment_and_that_over_the_file(tmp_path, monkeyp
     assert (config.port, config.gateways) == (2, 2)
 
 
-@pytest.mark.parametrize("key", ["sésame", 987654321, ["first", "second"]])
+@pytest.mark.parametrize("key", ["sésame", 987654321, ["first", "sécond"]])
 def test_a_refused_key_is_not_shown(key):
     with pytest.raises(StartupError) as refusal:
         load_config({"api_key": key})

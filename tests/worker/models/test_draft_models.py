@@ -11,6 +11,7 @@ from tokenizers import Tokenizer, models
 from kvmesh.cluster.config.serve import ServeConfig
 from kvmesh.cluster.errors import StartupError
 from kvmesh.cluster.model_files.draft_files import pinned_draft
+from kvmesh.cluster.model_files.watched import ModelFiles
 from kvmesh.worker.distributed.axes import Axes
 from kvmesh.worker.distributed.placement import RankPlacement
 from kvmesh.worker.kernels.cpu.replay import Replayer
@@ -130,7 +131,7 @@ def test_a_rank_tries_its_drafter_and_can_replay_it(method):
     asked = {"method": method, "model": folder, "num_speculative_tokens": 2}
     config = ServeConfig(model=folder, speculative_config=asked, max_num_batched_tokens=16)
     placement = RankPlacement("g", 0, 1, "node", "127.0.0.1", "cpu", 1)
-    assembler = _Assembler(config, placement, CPU, Axes(), lambda _: None)
+    assembler = _Assembler(config, ModelFiles(config), placement, CPU, Axes(), lambda _: None)
     parts = assembler.finish(1)
     assembler._largest_step(parts.device_pool.costs)  # which only a GPU would run
     found = parts.speculation
