@@ -21,7 +21,7 @@ from kvmesh.router.pipeline.fields import GenerationFields
 from kvmesh.router.pipeline.left_out import LeftOut
 from kvmesh.router.pipeline.plan import RequestPlan
 from kvmesh.router.pipeline.prompts import PromptBuilder, PromptLimit, check_ids, indexed
-from kvmesh.router.pipeline.sampling import sampling_params
+from kvmesh.router.pipeline.sampling import bad_words, sampling_params
 from kvmesh.router.pipeline.scoring import check_logprobs, first_scored
 from kvmesh.router.pipeline.spec import GenerationSpec
 from kvmesh.router.text.conversation import Conversation
@@ -62,8 +62,10 @@ class Planner:
         if not limits.generates:
             raise RequestError(_NO_HEAD, param="model", code="unsupported_model")
         check_logprobs(spec, self._config.max_logprobs)
+        sampling = sampling_params(fields, self._defaults, limits.vocab_size)
         sampling = amend(
-            sampling_params(fields, self._defaults, limits.vocab_size, self._builder),
+            sampling,
+            bad_words=(*sampling.bad_words, *bad_words(fields, self._builder, limits.vocab_size)),
             logprobs=spec.logprobs,
             processed=self._config.logprobs_mode == "processed_logprobs",
             prompt_logprobs=spec.prompt_top,

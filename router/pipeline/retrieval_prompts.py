@@ -75,7 +75,7 @@ class RetrievalPrompts:
 
     def clear(self, scope: CacheScope) -> None:
         for markup in filter(None, (self._markup, self._judge)):
-            markup.encoder.clear(scope)
+            markup.clear(scope)
 
     def made(self, inputs: Inputs, key: CacheKey, context: int) -> list[Made]:
         """For a model that ranks by embeddings, the query's is first."""

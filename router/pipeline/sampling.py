@@ -9,7 +9,7 @@ _GREEDY_BELOW = 1e-5
 
 
 def sampling_params(
-    fields: GenerationFields, defaults: GenerationDefaults, vocab_size: int, builder: PromptBuilder
+    fields: GenerationFields, defaults: GenerationDefaults, vocab_size: int
 ) -> SamplingParams:
     """All but what differs by prompt or dialect: the limit, seed, scores and grammar."""
     biases = {int(token): bias for token, bias in fields.logit_bias.items()}
@@ -26,10 +26,6 @@ def sampling_params(
     # As in transformers, an end token can be suppressed, but is no bad word.
     words = [word for word in defaults.bad_words_ids if len(word) > 1 or word[0] not in ends]
     words += [(token,) for token in defaults.suppress_tokens]
-    if fields.bad_words:  # at the start of a text, and after a space
-        texts = [lead + (word.lstrip() or word) for word in fields.bad_words for lead in ("", " ")]
-        spelt = builder.need_tokenizer("bad_words").encode_all(texts)
-        words += [tuple(word) for word in spelt if word and max(word) < vocab_size]
     own_minimum = "min_tokens" in fields.model_fields_set
     temperature, top_p, top_k = chosen("temperature"), chosen("top_p"), int(chosen("top_k"))
     return SamplingParams(
@@ -51,3 +47,12 @@ def sampling_params(
         begin_suppress_tokens=defaults.begin_suppress_tokens,
         stop_token_ids=tuple(sorted(stop_tokens)),
     )
+
+
+def bad_words(
+    fields: GenerationFields, builder: PromptBuilder, vocab_size: int
+) -> list[tuple[int, ...]]:
+    """The tokens of each, at the start of a text and after a space."""
+    texts = [lead + (word.lstrip() or word) for word in fields.bad_words for lead in ("", " ")]
+    spelt = builder.need_tokenizer("bad_words").encode_all(texts) if texts else []
+    return [tuple(word) for word in spelt if word and max(word) < vocab_size]

@@ -5,6 +5,7 @@ import shutil
 import threading
 from collections import Counter
 from datetime import timedelta
+from itertools import count
 
 import psutil
 import pytest
@@ -15,6 +16,7 @@ from torch.distributed.distributed_c10d import _new_process_group_helper
 
 import kvmesh
 from kvmesh.local.child import free_port
+from tests.support.adapters import peft_adapter
 from tests.support.checkpoints import reference_logprobs, tiny_checkpoint
 from tests.support.engine import tokens
 from tests.support.groups import in_thread
@@ -190,6 +192,42 @@ def test_requests_wait_through_a_sleep_and_get_the_weights_that_came_meanwhile(s
     version = server.post("/wake_up")["system_fingerprint"]
     assert waiting.result(240)["system_fingerprint"] == version
     assert made_by(checkpoint(4), waiting.result()) and len(server.groups("ready")) == 2
+
+
+def test_an_update_beside_stages_a_prefill_group_an_adapter_and_a_disk_cache(tmp_path):
+    flags = "-pp 2 --prefill-replicas 1 --kv-cache-tokens 4096 --first-token-ms 60000 --disk-cache"
+    adapter, done = f"tuned={peft_adapter(checkpoint(0))}", threading.Event()
+    with running_server(
+        checkpoint(0), *flags.split(), tmp_path, "--lora-modules", adapter
+    ) as server:
+        server.wait_for_groups(2)
+
+        def tuned():
+            asked = {"max_tokens": 8, "temperature": 0, "logprobs": 0}
+            reply = server.post("/v1/completions", model="tuned", prompt=PROMPT, **asked)
+            scores = reply["choices"][0]["logprobs"]["token_logprobs"]
+            return reply["usage"]["prompt_tokens_details"]["cached_tokens"], scores
+
+        def user(seeds):
+            while not done.is_set():
+                assert (
+                    server.complete(tokens(next(seeds), 1500), max_tokens=40).completion_tokens
+                    == 40
+                )
+
+        _, first = tuned()
+        users = [in_thread(user, count(start, 3)) for start in (1, 2, 3)]
+        try:
+            wait_until(lambda: any(g["counters"]["handover_tokens"] for g in server.groups()))
+            update(server, checkpoint(1))
+            cached, other = tuned()
+            assert made_by(checkpoint(1), ask(server))
+            assert cached == 0 and other != pytest.approx(first, abs=1e-2)
+            update(server, checkpoint(0))
+        finally:
+            done.set()
+        assert [each.result(240) for each in users] == [None] * 3
+        assert tuned() == (len(PROMPT), pytest.approx(first, abs=1e-3))
 
 
 def test_sleep_gives_back_the_weights_and_the_pool():

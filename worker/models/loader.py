@@ -266,14 +266,12 @@ def _text_fields(model: str, fields: dict[str, Any]) -> tuple[type[Family], dict
             inner = inner | {"is_causal": False}
         outer = ("tie_word_embeddings", "dtype", "torch_dtype", "quantization_config")
         fields = inner | {key: fields[key] for key in outer if fields.get(key) is not None}
-    elif _ENCODERS.search(f"{kind} {fields.get('architectures')}"):
-        raise StartupError(
-            f"the model {model!r} is an encoder ({kind}). kvmesh serves decoders only, also for "
-            "embeddings and reranking, such as Qwen3-Embedding and Qwen3-Reranker"
-        )
     elif kind not in FAMILIES:
+        encodes = _ENCODERS.search(f"{kind} {fields.get('architectures')}")
+        why = ", an encoder: only decoders embed and rerank here, such as Qwen3-Embedding"
         raise StartupError(
-            f"the model {model!r} has the unsupported architecture {kind!r}; supported: {supported}"
+            f"the model {model!r} has the unsupported architecture {kind!r}{why * bool(encodes)}; "
+            f"supported: {supported}"
         )
     return family_of(kind, fields), fields
 

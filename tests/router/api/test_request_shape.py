@@ -173,10 +173,10 @@ REFUSED = [
     ),
     (MESSAGES, {"max_tokens": None}, "max_tokens", "required"),
     (TEXT, {"prompt": [TOY_VOCAB_SIZE]}, "prompt", "vocabulary"),
-    (TEXT, {"prompt": [[1], [TOY_VOCAB_SIZE]]}, "prompt", "vocabulary"),
+    (TEXT, {"prompt": [[1], [TOY_VOCAB_SIZE]]}, "prompt[1]", "vocabulary"),
     (TEXT, {"prompt": [1, -1]}, "prompt[1]", "greater"),
     (TEXT, {"prompt": []}, "prompt", "empty"),
-    (TEXT, {"prompt": [[1], []]}, "prompt", "empty"),
+    (TEXT, {"prompt": [[1], []]}, "prompt[1]", "empty"),
     (TEXT, {"prompt": "", "add_special_tokens": False}, "prompt", "empty"),
     (TEXT, {"prompt": [1] * 4096}, "prompt", "4096"),
     (TEXT, {"prompt": "word " * 2_000_000}, "prompt", "4096"),
@@ -304,7 +304,7 @@ def test_unknown_models_paths_and_methods_get_errors_in_the_dialect(toy):
     assert post(toy, CHAT, model="other").json()["error"]["code"] == "model_not_found"
     refused = post(toy, MESSAGES, model="other")
     assert (refused.status_code, refused.json()["error"]["type"]) == (404, "not_found_error")
-    assert "/v1/embeddings" in toy.http.post("/v1/embeddings").json()["error"]["message"]
+    assert "/v1/moderations" in toy.http.post("/v1/moderations").json()["error"]["message"]
     assert toy.http.get(CHAT).headers["allow"] == "POST"
 
 

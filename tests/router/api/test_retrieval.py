@@ -18,6 +18,7 @@ from tests.support.checkpoints import reference_logprobs, tiny_checkpoint
 from tests.support.engine import B, tiny_config
 from tests.support.gateway import running_gateway
 from tests.support.groups import running_group
+from tests.support.hub import mock_hub
 from tests.support.sentences import INSTRUCTION, save_embedder, save_reranker
 
 pytestmark = pytest.mark.slow
@@ -88,6 +89,16 @@ def embedder(tmp_path_factory):
     model = save_embedder(folder := tmp_path_factory.mktemp("embedder"))
     with serving(folder, max_model_len=128) as server:
         yield SimpleNamespace(**vars(server), model=model, folder=folder)
+
+
+def test_the_files_come_from_a_mirror_that_cannot_list_them(embedder, monkeypatch, tmp_path):
+    paths = [path for path in embedder.folder.rglob("*") if path.is_file()]
+    files = {path.relative_to(embedder.folder).as_posix(): path.read_bytes() for path in paths}
+    with mock_hub({"embedder": files}, monkeypatch, tmp_path) as hub:
+        hub.mirror = 404
+        with serving("test/embedder", download_dir=str(tmp_path)) as server:
+            reply = server.embed(model="", input=TEXTS, extra_body={"input_type": "query"})
+    np.testing.assert_allclose(vectors(reply), embedder.model.encode_query(TEXTS), atol=2e-4)
 
 
 def test_dimensions_token_ids_and_truncation(embedder):
@@ -183,5 +194,5 @@ def test_a_checkpoint_without_such_files_pools_its_last_token_and_is_asked_yes_o
 @pytest.mark.parametrize("kind", ["bert", "xlm-roberta", "modernbert", "nomic_bert"])
 def test_an_encoder_is_refused_by_name(tmp_path, kind):
     (tmp_path / "config.json").write_text(json.dumps({"model_type": kind}))
-    with pytest.raises(StartupError, match=rf"is an encoder \({kind}\)"):
+    with pytest.raises(StartupError, match=f"'{kind}', an encoder"):
         inspect_model(tiny_config(model=str(tmp_path)))
