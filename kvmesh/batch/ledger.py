@@ -6,7 +6,7 @@ SQLite database.
 
 import fcntl
 import sqlite3
-from codecs import BOM_UTF16_BE, BOM_UTF16_LE
+from codecs import BOM_UTF8, BOM_UTF16_BE, BOM_UTF16_LE
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, closing, contextmanager
 from pathlib import Path
@@ -102,6 +102,8 @@ def open_ledger(source: Path, target: Path) -> Iterator[Ledger]:
             reading = files.enter_context(source.open("rb"))
             if reading.peek(2).startswith((BOM_UTF16_LE, BOM_UTF16_BE)):
                 raise StartupError(f"{source} is in UTF-16; save it as UTF-8")
+            if reading.peek(64).removeprefix(BOM_UTF8).lstrip().startswith(b"["):
+                raise StartupError(f"{source} is a JSON array; write one object on each line")
             if target.exists() and target.samefile(source):
                 raise StartupError("the output must be another file than the input")
             writing = files.enter_context(target.open("a+b"))

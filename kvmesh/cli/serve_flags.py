@@ -30,7 +30,7 @@ from kvmesh.cluster.errors import StartupError
 _PANELS = {
     "Where": ["host"],
     "Model": ["model", "dtype", "models"],
-    "Replies": ["chat_template", "seed"],
+    "Replies": ["chat_template", "seed", "logprobs_mode"],
     "Each group": ["tensor_parallel_size"],
     "Scaling and routing": ["replicas"],
     "Prefill groups": ["prefill_replicas"],

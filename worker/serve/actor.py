@@ -88,7 +88,7 @@ class RankActor:
 
         self._config, self._placement, self._legacy = config, placement, Legacy()
         self._copies = WeightCopies(
-            sha256(self._app_state.rank_name(deployment, 0).encode()).hexdigest()[:16]
+            sha256(self._app_state.rank_name("", 0).encode()).hexdigest()[:16]
         )
         self._leads = placement.rank == 0
 

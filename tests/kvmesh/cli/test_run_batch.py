@@ -143,6 +143,16 @@ def test_an_output_that_is_not_this_inputs_is_left_alone(tmp_path, content):
     assert "line 1 of" in run(tmp_path).stderr and (tmp_path / "out.jsonl").read_text() == content
 
 
+@pytest.mark.parametrize(
+    ("content", "words"),
+    [(b"", "no rows"), (b"[\n{}]", "JSON array"), ("{}".encode("utf-16"), "UTF-16")],
+)
+def test_an_input_of_another_kind_is_refused_whole(tmp_path, content, words):
+    (tmp_path / "in.jsonl").write_bytes(content)
+    refused = run(tmp_path)
+    assert refused.returncode == 1 and words in refused.stderr
+
+
 def test_a_batch_yields_to_an_interactive_request_and_outlasts_an_overload(tmp_path):
     config = tiny_config(max_num_seqs=1, max_waiting=12, api_key="key")
     rows = [row(str(n), prompt=[n], max_tokens=100, ignore_eos=True) for n in range(30)]
