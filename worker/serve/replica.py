@@ -168,7 +168,7 @@ class GroupReplica:
             orders = await self._orders()
         await self._obey(orders, before)
         while self._state is GroupState.STARTING and self._refusal is None:
-            await self._obey(await self._orders())
+            await self._obey(await self._orders(), before)
 
     async def _obey(self, orders: Orders, before: Weights | None = None) -> None:
         """It is still starting afterwards if the orders have changed, or it has a `_refusal`.

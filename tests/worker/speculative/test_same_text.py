@@ -16,7 +16,7 @@ def assert_some_accepted_and_some_not(counters):
     ("method", "family", "seed", "ranks", "depth"),
     [
         ("ngram", "llama", 0, 1, 1),
-        ("ngram", "qwen3_5_text", 3, 2, 2),
+        ("ngram", "qwen3_5_text", 4, 2, 2),
         ("ngram", "deepseek_v3", 1, 1, 1),
         ("suffix", "llama", 1, 2, 2),
         ("suffix", "gemma3_text", 2, 1, 1),

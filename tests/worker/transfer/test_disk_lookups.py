@@ -72,6 +72,7 @@ def test_a_request_that_moves_here_finds_its_output_too(folder):
 def test_a_block_in_memory_that_others_deleted_from_disk_is_written_again(folder):
     with running_group(tiny_config(disk_cache=str(folder))) as group, group.client() as client:
         group.run(PROMPTS[0])
+        client.until(lambda: client.load.disk_blocks)  # it is 0 at the start, too
         purge_idle(str(folder), None)
         client.until(lambda: client.load.disk_blocks == 0)
         assert not files(folder) and group.run(PROMPTS[0]).cached_tokens == LENGTH
