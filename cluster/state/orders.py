@@ -22,6 +22,10 @@ class Weights(Struct, frozen=True):
     source: str | None = None  # a folder or a hub name; None if a trainer sent them
     revision: str | None = None
 
+    def fingerprint_name(self, role: Role) -> str:
+        """Under which the groups of a role agree on it."""
+        return f"weights-{self.id}-{role}"
+
 
 class Orders(Struct, frozen=True):
     weights: Weights = Weights()
@@ -35,6 +39,10 @@ class Standing(Struct, frozen=True):
     weights: str = ""  # their id
     life: int = 0  # how often its ranks have let go of a model
     turning: bool = False  # it is between two sets of weights, or between sleep and work
+
+    def outdated_by(self, orders: Orders) -> bool:
+        """For a group that is awake."""
+        return orders.asleep or self.weights != orders.weights.id
 
 
 class Trainer(Struct, frozen=True):
@@ -73,8 +81,7 @@ def is_behind(group: Follower, orders: Orders) -> bool:
         return True
     if group.state is GroupState.ASLEEP:
         return not orders.asleep
-    other = orders.asleep or group.standing.weights != orders.weights.id
-    return group.state is GroupState.READY and other
+    return group.state is GroupState.READY and group.standing.outdated_by(orders)
 
 
 def has_turn(own: Follower, groups: Iterable[Follower], orders: Orders) -> bool:

@@ -86,7 +86,7 @@ class RayControl:
         before = await self._orders()
         await self._carry_out(Orders(weights, before.asleep))
         for role in Role:
-            name = f"weights-{before.weights.id}-{role}"
+            name = before.weights.fingerprint_name(role)
             await asyncio.to_thread(self._state.note, self._deployment, name, None)
 
     async def _carry_out(self, orders: Orders) -> None:
@@ -156,7 +156,7 @@ def _can_be_asked(group: GroupRecord) -> bool:
 
 def _lags(listing: GroupListing, orders: Orders) -> bool:
     """It could not load the weights before, and has yet to try these."""
-    other = orders.asleep or listing.standing.weights != orders.weights.id
+    other = listing.standing.outdated_by(orders)
     return listing.refusal is not None and listing.info is None and other
 
 

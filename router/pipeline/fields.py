@@ -16,6 +16,7 @@ from kvmesh.router.text.tokenizer import Side
 TokenId = Annotated[int, Field(ge=0, lt=2**31)]
 TokenIds = Annotated[list[TokenId], items(limits.TOKENIZED)]
 Count = Annotated[int, Field(ge=0, lt=2**63)]
+Priority = Annotated[int, Field(ge=-(2**31), lt=2**31, description="Lower runs sooner.")]
 TopLogprobs = Annotated[int, Field(ge=0, le=MOST_LOGPROBS)]
 StopString = Annotated[str, Field(max_length=limits.STOP_LENGTH)]
 StopStrings = Annotated[list[StopString], items(limits.STOP_STRINGS)]
@@ -100,7 +101,7 @@ class GenerationFields(ConstraintFields, CacheFields):
         None, ge=-1, description="Cut the prompt to so many tokens; -1 cuts it to what fits."
     )
     truncation_side: Side = Field("left", description="The end of the prompt that is cut off.")
-    priority: int = Field(0, ge=-(2**31), lt=2**31, description="Lower runs sooner.")
+    priority: Priority = 0
     context_management: Hint = None
     service_tier: Hint = None
     store: Hint = None

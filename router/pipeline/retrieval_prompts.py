@@ -10,7 +10,7 @@ from pydantic import Field
 from kvmesh.cluster.cache.key import CacheKey, CacheScope
 from kvmesh.cluster.errors import RequestError
 from kvmesh.cluster.model_files.sentence_files import SentenceModel
-from kvmesh.router.pipeline.fields import CacheFields
+from kvmesh.router.pipeline.fields import CacheFields, Priority
 from kvmesh.router.pipeline.prompts import PromptBuilder, PromptLimit
 from kvmesh.router.text.markup import Markup
 from kvmesh.router.text.template import template_sources
@@ -28,7 +28,7 @@ _JUDGED_FOR = "Given a web search query, retrieve relevant passages that answer 
 
 class RetrievalFields(CacheFields):
     model: str | None = None
-    priority: int = Field(0, ge=-(2**31), lt=2**31, description="Lower runs sooner.")
+    priority: Priority = 0
     instruction: str | None = Field(None, description="In place of the checkpoint's own prompt.")
     truncate_prompt_tokens: int | None = Field(
         None, ge=-1, description="Cut each text's end so that its prompt has so many; -1 to fit."

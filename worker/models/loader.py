@@ -1,8 +1,6 @@
 """From a name to a model: check the config first, and only then fetch and load the weights."""
 
-import ctypes
 import difflib
-import platform
 import re
 from collections.abc import Callable, Iterator, Mapping
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -28,6 +26,7 @@ from kvmesh.cluster.model_files.headers import tensor_names
 from kvmesh.cluster.model_files.model_config import overridden
 from kvmesh.cluster.model_files.sentence_files import read_sentence_model
 from kvmesh.worker.distributed.topology import Topology
+from kvmesh.worker.heap import trim_heap
 from kvmesh.worker.kernels.interface import Kernels
 from kvmesh.worker.models.adapter_bank import AdapterBank
 from kvmesh.worker.models.adapter_weights import AdapterWeights
@@ -148,8 +147,7 @@ def load_model(
     """This rank's shard, as `build_model` makes it, and the whole checkpoint's fingerprint."""
 
     def after_layer(text: str) -> None:
-        if platform.libc_ver()[0] == "glibc":
-            ctypes.CDLL(None).malloc_trim(0)  # or it keeps the pages of the unpacked copies
+        trim_heap()  # or it keeps the pages of the unpacked copies
         progress(text)
 
     beside = {}  # what config.json does not say

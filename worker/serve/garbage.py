@@ -1,8 +1,8 @@
 """Keeps Python's garbage collector from stalling a rank's steps, and runs it when they end."""
 
-import ctypes
 import gc
-import platform
+
+from kvmesh.worker.heap import trim_heap
 
 # Above what a full step holds for a moment, so that only real growth starts a collection.
 _NEW_OBJECTS = 20_000
@@ -22,5 +22,4 @@ def give_back_memory() -> None:
     gc.collect()
     if torch.cuda.is_initialized():
         torch.cuda.empty_cache()
-    if platform.libc_ver()[0] == "glibc":
-        ctypes.CDLL(None).malloc_trim(0)
+    trim_heap()

@@ -214,7 +214,7 @@ class GroupReplica:
     async def _load_weights(self, weights: Weights) -> None:
         info = await self._ranks.load(weights)
         if weights.id:
-            found, name = info.model.weights, f"weights-{weights.id}-{self._spec.role}"
+            found, name = info.model.weights, weights.fingerprint_name(self._spec.role)
             agree = partial(self._app_state.agree, self._spec.deployment, name, lambda: found)
             if await asyncio.to_thread(agree) != found:
                 raise StartupError(f"{weights.source} no longer holds the weights being served")
