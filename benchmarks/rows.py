@@ -18,9 +18,9 @@ from kvmesh.cluster.cache.layout import LaneKind
 from kvmesh.cluster.config.serve import ServeConfig
 from kvmesh.worker.distributed.collectives import SingleRank
 from kvmesh.worker.distributed.topology import Topology
+from kvmesh.worker.kernels.batch import Batch
 from kvmesh.worker.kernels.cpu import _native
 from kvmesh.worker.kernels.cpu.kernels import CpuKernels
-from kvmesh.worker.kernels.interface import Batch
 from kvmesh.worker.models import inspect_model, load_model
 from kvmesh.worker.serve.cores import usable_cores
 
@@ -60,7 +60,6 @@ class Sequence:
             rows=positions[:1] * 0,
             tables=self.tables,
             decodes=int(end - first == 1),
-            max_query_len=end - first,
         )
 
     def time_step(self, context: int, rows: int) -> float:

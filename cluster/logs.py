@@ -17,6 +17,9 @@ from kvmesh.cluster.config.group import GroupSettings
 
 current_request: ContextVar[str | None] = ContextVar("current_request", default=None)
 
+# How a line begins in either format.
+LOG_LINE = r'^(\{"time"|\d{4}-\d\d-\d\d\S* ?\S* +[A-Z]+ +kvmesh)'
+
 _FILE_BYTES = 2**27
 _OLDER_FILES = 4
 _STANDARD_FIELDS = frozenset(vars(logging.makeLogRecord({}))) | {"message", "asctime"}
@@ -43,7 +46,7 @@ def configure_logging(config: GroupSettings, file: Path | None = None) -> None:
 class TextFormatter(logging.Formatter):
     def format(self, record: logging.LogRecord) -> str:
         time = self.formatTime(record, "%Y-%m-%d %H:%M:%S")
-        words = [time, record.levelname, record.name, _one_line(record.getMessage())]
+        words = [time, record.levelname, record.name, one_line(record.getMessage())]
         words += [f"{name}={_one_word(str(value))}" for name, value in _fields(record).items()]
         line = " ".join(words)
         return f"{line}\n{self.formatException(record.exc_info)}" if record.exc_info else line
@@ -75,9 +78,9 @@ def _fields(record: logging.LogRecord) -> dict[str, object]:
 
 def _one_word(text: str) -> str:
     """So that a value from outside cannot forge a field."""
-    return json.dumps(text) if re.search(r'[ ="]', text) else _one_line(text)
+    return json.dumps(text) if re.search(r'[ ="]', text) else one_line(text)
 
 
-def _one_line(text: str) -> str:
+def one_line(text: str) -> str:
     """So that a path or an error from outside can neither forge a line nor drive the terminal."""
     return text if text.isprintable() else text.encode("unicode_escape").decode("ascii")

@@ -64,6 +64,14 @@ def local_gpus() -> int:
     return NvidiaGPUAcceleratorManager.get_current_node_num_accelerators()
 
 
+def output_files() -> tuple[Path, ...]:
+    """Where Ray files this worker's standard output and error, if anywhere."""
+    from ray._private.worker import global_worker
+
+    paths = global_worker.get_out_file_path(), global_worker.get_err_file_path()
+    return tuple(Path(path) for path in paths if path)
+
+
 def serve_http_address() -> tuple[str | None, int]:
     """The host and port of the running Serve's proxies."""
     from ray.serve.context import _get_global_client

@@ -5,6 +5,7 @@ from typing import Any
 
 import torch.distributed as dist
 from torch import Tensor
+from torch._C._distributed_c10d import AllgatherOptions
 from torch.utils._python_dispatch import TorchDispatchMode
 
 
@@ -20,6 +21,13 @@ def nccl_group(store: dist.Store, rank: int, size: int, timeout: timedelta) -> A
     options = dist.ProcessGroupNCCL.Options()
     options._timeout = timeout
     return dist.ProcessGroupNCCL(store, rank, size, options)
+
+
+def all_gather_flat(group: Any, out: Tensor, own: Tensor) -> Any:
+    """On the current stream. The public call fills a list, and NCCL's with a copy for each rank."""
+    options = AllgatherOptions()
+    options.asyncOp = False
+    return group._allgather_base(out, own, options)
 
 
 class OperationWatch(TorchDispatchMode):

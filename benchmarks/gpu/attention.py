@@ -5,9 +5,11 @@ from torch import Tensor
 
 from benchmarks.gpu.plan import Findings, Plan, require
 from benchmarks.gpu.timing import rates
-from kvmesh.worker.kernels.interface import AttentionOp, Batch, Kernels, Storage
+from kvmesh.worker.kernels.batch import Batch
+from kvmesh.worker.kernels.interface import AttentionOp, Kernels, Storage
 from kvmesh.worker.kernels.kv_types import KV_TYPES
-from tests.support.gpu import DEVICE, cuda_kernels, make_batch
+from tests.support.gpu import DEVICE, cuda_kernels
+from tests.support.models import make_batch
 
 _BLOCK = 64
 _MOST_LAYERS = 8  # enough that not even a shared prefix stays in the card's own cache

@@ -14,7 +14,8 @@ from kvmesh.worker.kernels.interface import Kernels, Storage
 from kvmesh.worker.kernels.kv_types import KV_TYPES
 from kvmesh.worker.kernels.reference import TorchKernels
 from kvmesh.worker.models import inspect_model, load_model
-from tests.support.gpu import DEVICE, cuda_kernels, make_batch
+from tests.support.gpu import DEVICE, cuda_kernels
+from tests.support.models import make_batch
 from tests.support.server import running_server
 
 _BLOCK = 64

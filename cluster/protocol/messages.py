@@ -70,6 +70,7 @@ class GroupInfo(Struct, frozen=True):
     adapter_slots: int = 0
     adapter_rank: int = 0  # the largest that a slot holds
     generates: bool = True  # False if the checkpoint has no output head
+    kernel_faults: dict[str, str] = {}  # why each of these GPU kernels failed its self-check
 
 
 class Place(Struct, frozen=True, array_like=True, gc=False):

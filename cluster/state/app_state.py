@@ -9,7 +9,7 @@ Every method blocks on Ray's head.
 
 import secrets
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from pathlib import Path
 
 import msgspec
@@ -173,15 +173,20 @@ class AppState:
         data = self._get(f"agreed/{deployment}/{name}")
         return None if data is None else data.decode()
 
-    def report_start_failure(self, part: str, error: BaseException, deployment: str = "") -> None:
+    def report_start_failure(
+        self, part: str, error: BaseException, deployment: str = "", output: Sequence[str] = ()
+    ) -> None:
         """Leave the reason why a group or gateway could not start, for `kvmesh serve` to show.
 
-        A `deployment` is then `broken`, until one of its groups has started.
+        A `deployment` is then `broken`, until one of its groups has started. Any lines of `output`
+        follow the reason.
         """
         message = str(error)
         if not isinstance(error, StartupError):
             message = f"{part} could not start: {type(error).__name__}: {message}"
-        self._put("failure", message.encode(errors="replace"))
+        self._put(
+            "failure", "\n".join([" ".join(message.split()), *output]).encode(errors="replace")
+        )
         if deployment:
             self._put("broken", f"{deployment} {message}".encode(errors="replace"))
 

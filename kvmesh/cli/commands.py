@@ -92,4 +92,6 @@ def main() -> None:
     try:
         build_cli()(prog_name="kvmesh")
     except StartupError as error:
-        sys.exit(f"error: {' '.join(str(error).split())}")
+        sys.exit(
+            "\n".join([f"error: {' '.join(str(error).split())}", *getattr(error, "__notes__", ())])
+        )

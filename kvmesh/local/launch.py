@@ -13,6 +13,7 @@ from types import FrameType
 from kvmesh.cluster.config.serve import ServeConfig
 from kvmesh.cluster.config.sources import with_absolute_paths
 from kvmesh.cluster.config.tenants import read_tenants
+from kvmesh.cluster.logs import LOG_LINE
 from kvmesh.cluster.model_files.checkpoint import fetch_metadata
 from kvmesh.cluster.model_files.draft_files import draft_settings, naming_draft
 from kvmesh.local.child import PARENT_VARIABLE
@@ -24,7 +25,7 @@ from kvmesh.serve.shared_port import SharedPort
 
 _QUIET_RAY = {
     # Of all that the cluster's processes write, only kvmesh's own log lines reach the terminal.
-    "RAY_DEDUP_LOGS_ALLOW_REGEX": r'^(\{"time"|\d{4}-\d\d-\d\d\S* ?\S* +[A-Z]+ +kvmesh)',
+    "RAY_DEDUP_LOGS_ALLOW_REGEX": LOG_LINE,
     "RAY_DEDUP_LOGS_SKIP_REGEX": "^",
     "RAY_DISABLE_WORKER_LOG_PREFIX": "1",
     "RAY_SCHEDULER_EVENTS": "0",

@@ -40,6 +40,15 @@ class ModelStart:
         return all(roles.count(r) >= own.initial_groups for r, own in self.config.roles.items())
 
 
+def _error(failure: str) -> StartupError:
+    """What the ranks wrote becomes its notes."""
+    reason, *output = failure.split("\n")
+    error = StartupError(reason)
+    for line in output:
+        error.add_note(line)
+    return error
+
+
 def has_started(
     models: list[ModelStart], gateway: AppState, status: ApplicationStatusOverview
 ) -> bool:
@@ -47,7 +56,7 @@ def has_started(
     for model in models:
         model.look(status)
     if failure := gateway.failure():
-        raise StartupError(failure)
+        raise _error(failure)
     if models and all(model.failure for model in models):
         raise StartupError("; ".join(f"{m.config.model_name}: {m.failure}" for m in models))
     excused = {deployment_name(role, m.part) for m in models if m.failure for role in Role}

@@ -24,6 +24,7 @@ class EngineView(Struct):
     quantization: str | None
     kv_cache_dtype: str
     kernels: str
+    kernel_faults: dict[str, str]
     speculation: str | None  # its method
     block_size: int
     max_model_len: int
@@ -187,6 +188,7 @@ def _group_view(fleet: Fleet, member: Member) -> GroupView:
             quantization=info.quantization,
             kv_cache_dtype=info.layout.format.kv_type or info.dtype,
             kernels=info.kernels,
+            kernel_faults=info.kernel_faults,
             speculation=info.speculation,
             block_size=info.layout.block_size,
             max_model_len=info.max_model_len,

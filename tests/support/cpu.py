@@ -10,7 +10,7 @@ import torch
 
 from kvmesh.cluster.config.serve import ServeConfig
 from kvmesh.worker.distributed.topology import Topology
-from kvmesh.worker.kernels.interface import Batch
+from kvmesh.worker.kernels.batch import Batch
 from kvmesh.worker.kernels.reference import TorchKernels
 from kvmesh.worker.models import inspect_model, load_model
 
@@ -76,7 +76,6 @@ def batch_of(table, spans):
         rows=ints(row for row, _, _ in spans),
         tables=(table,),
         decodes=counts.count(1),
-        max_query_len=max(counts),
     )
 
 

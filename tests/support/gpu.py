@@ -1,19 +1,22 @@
 """The CUDA back end for tests: on the GPU if there is one, else in Triton's interpreter."""
 
+import threading
 from contextlib import ExitStack, contextmanager
+from contextvars import ContextVar
 from dataclasses import replace
 from unittest.mock import patch
 
 import numpy as np
 import torch
 import triton.language as tl
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves
 from triton.runtime import interpreter
 from triton.runtime.jit import JITFunction
 
 from kvmesh.worker.kernels import cuda
 from kvmesh.worker.kernels.cuda.kernels import CudaKernels
 from kvmesh.worker.kernels.cuda.tiling import Card
-from kvmesh.worker.kernels.interface import Batch
 from tests.worker.kernels.cuda import bfloat16, ptx
 
 DEVICE = torch.device("cuda", 0) if torch.cuda.is_available() else torch.device("cpu")
@@ -28,6 +31,50 @@ def rerun(step):
     return lambda: result.copy_(step())
 
 
+class _Tape(TorchDispatchMode):
+    """Of the torch operations and Triton launches that one thread makes."""
+
+    current = ContextVar("tape", default=None)
+
+    def __init__(self):
+        super().__init__()
+        self.steps = []
+
+    def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+        kwargs, result = kwargs or {}, func(*args, **kwargs or {})
+        if self.current.get() is not self:
+            return result
+        results = [*result] if isinstance(result, tuple | list) else [result]
+        assert all(map(torch.is_tensor, results)), f"{func} reads the device in a recording"
+        given = {each.untyped_storage().data_ptr() for each in args if torch.is_tensor(each)}
+
+        def again():
+            for old, new in zip(results, tree_leaves(func(*args, **kwargs)), strict=True):
+                if old.untyped_storage().data_ptr() not in given:
+                    old.copy_(new)
+
+        self.steps.append(again)
+        return result
+
+
+def taped(step):
+    """A closer stand-in for a graph of one rank: a replay runs none of the step's Python."""
+    with _Tape() as tape:
+        token = tape.current.set(tape)
+        try:
+            result = step()
+        finally:
+            tape.current.reset(token)
+
+    @torch.inference_mode()
+    def replay():
+        for each in tape.steps:
+            each()
+        return result
+
+    return replay
+
+
 @contextmanager
 def interpreted():
     """Interpret kernels within this block only.
@@ -35,7 +82,7 @@ def interpreted():
     TRITON_INTERPRET would have to be set before Triton is imported, and would then hold for every
     other test and their child processes.
     """
-    functions = {}
+    functions, lock = {}, threading.Lock()
 
     def twin(kernel):
         if kernel.fn not in functions:
@@ -43,8 +90,15 @@ def interpreted():
         return functions[kernel.fn]
 
     def launch(kernel, *args, **kwargs):
-        with np.errstate(all="ignore"):  # a GPU makes infinities and NaNs without a warning
-            return twin(kernel).run(*args, **kwargs)
+        if (tape := _Tape.current.get()) is not None:
+            tape.steps.append(lambda: launch(kernel, *args, **kwargs))
+        token = _Tape.current.set(None)
+        try:
+            # The interpreter's state is global. A GPU makes infinities and NaNs without a warning.
+            with lock, np.errstate(all="ignore"):
+                return twin(kernel).run(*args, **kwargs)
+        finally:
+            _Tape.current.reset(token)
 
     def call(function, *args, **kwargs):
         return twin(function).rewrite()(*args, **kwargs)
@@ -75,7 +129,7 @@ def cuda_kernels(dtype, multiprocessors=None):
     else:
         with interpreted():
             card = replace(TINY_CARD, multiprocessors=multiprocessors or TINY_CARD.multiprocessors)
-            yield CudaKernels(DEVICE, dtype, card, lambda: rerun)
+            yield CudaKernels(DEVICE, dtype, card, lambda: taped)
 
 
 def assert_close(actual, expected, dtype=None):
@@ -84,24 +138,3 @@ def assert_close(actual, expected, dtype=None):
     assert actual.is_contiguous()
     scale = expected.abs().max().item()
     torch.testing.assert_close(actual, expected, rtol=0, atol=limit * scale)
-
-
-def make_batch(chunks, tables, token_ids=None):
-    """`chunks` holds (row, tokens cached, new tokens) for each sequence, single tokens first."""
-    rows, cached, lengths = torch.tensor(chunks).T
-    positions = torch.cat([torch.arange(start, start + count) for _, start, count in chunks])
-
-    def place(values):
-        return values.to(tables[0].device, torch.int32).contiguous()
-
-    return Batch(
-        token_ids=place(positions * 0 if token_ids is None else token_ids),
-        positions=place(positions),
-        token_rows=place(rows.repeat_interleave(lengths)),
-        query_starts=place(torch.cat([lengths[:1] * 0, lengths.cumsum(0)])),
-        context_lens=place(cached + lengths),
-        rows=place(rows),
-        tables=tables,
-        decodes=int((lengths == 1).sum()),
-        max_query_len=int(lengths.max()),
-    )

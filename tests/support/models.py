@@ -14,7 +14,7 @@ from kvmesh.cluster.cache.layout import LaneKind
 from kvmesh.cluster.config.serve import ServeConfig
 from kvmesh.worker.distributed.collectives import SingleRank, TorchCollectives
 from kvmesh.worker.distributed.topology import Topology
-from kvmesh.worker.kernels.interface import Batch
+from kvmesh.worker.kernels.batch import Batch, Feeds
 from kvmesh.worker.kernels.select import select_kernels
 from kvmesh.worker.models import inspect_model
 from kvmesh.worker.models.speculation import inspect_speculation, load_drafted
@@ -64,6 +64,27 @@ def on_ranks(size, work):
         return list(pool.map(work, ranks))
 
 
+def make_batch(chunks, tables, token_ids=None):
+    """`chunks` holds (row, tokens cached, new tokens) for each sequence, single tokens first."""
+    rows, cached, lengths = torch.tensor(chunks).T
+    positions = torch.cat([torch.arange(start, start + count) for _, start, count in chunks])
+
+    def place(values):
+        return values.to(tables[0].device, torch.int32).contiguous()
+
+    return Batch(
+        token_ids=place(positions * 0 if token_ids is None else token_ids),
+        positions=place(positions),
+        token_rows=place(rows.repeat_interleave(lengths)),
+        query_starts=place(torch.cat([lengths[:1] * 0, lengths.cumsum(0)])),
+        context_lens=place(cached + lengths),
+        rows=place(rows),
+        tables=tables,
+        decodes=int((lengths == 1).sum()),
+        known=Feeds(*zip(*chunks, strict=True)),
+    )
+
+
 class Stepper:
     """Feeds a few sequences to a model, through scattered slots that start out as NaN."""
 
@@ -100,7 +121,6 @@ class Stepper:
             rows=ints(rows),
             tables=tuple(self.tables),
             decodes=lengths.count(1),
-            max_query_len=max(lengths),
         )
 
     def step(self, counts):

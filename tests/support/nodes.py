@@ -143,8 +143,8 @@ class Host:
         file.write_text(json.dumps(config))
         return str(file)
 
-    def add_node(self, cpus):
-        node = self.cluster.add_node(num_cpus=cpus, object_store_memory=STORE_BYTES)
+    def add_node(self, cpus, gpus=0):
+        node = self.cluster.add_node(num_cpus=cpus, num_gpus=gpus, object_store_memory=STORE_BYTES)
         self.added[node.node_id[-8:]] = node
 
     def kill_node(self, name):

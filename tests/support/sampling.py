@@ -1,17 +1,25 @@
 """Samplers over sharded logits, with no model. Each rank is a thread; gloo joins them."""
 
+from contextlib import ExitStack
+
 import numpy as np
+import pytest
 from scipy import stats
 from tokenizers import Tokenizer
 
 from kvmesh.cluster.cache.layout import split
 from kvmesh.worker.sampling.batch import ShardedSampler
+from kvmesh.worker.sampling.scan import Scan
 from kvmesh.worker.sampling.scan_cpu import CpuScan
 from kvmesh.worker.sampling.vocabulary import VocabShard
 from tests.support import models
 from tests.support.checkpoints import tiny_checkpoint
 
 ROWS = 256
+
+
+class Fused(Scan):
+    """Asks for the fused kernels, in Triton's interpreter."""
 
 
 def started(batch, samplers):
@@ -30,14 +38,17 @@ def on_ranks(size, vocab_size, folder, work, scan=CpuScan):
     def run(collectives):
         ids = split(vocab_size, collectives.rank, size)
         batch = ShardedSampler(
-            folder, scan(VocabShard(vocab_size, ids, models.CPU)), collectives, ROWS
+            folder, scan(VocabShard(vocab_size, ids, models.CPU)), collectives, ROWS, scan is Fused
         )
         try:
             return work(batch, slice(ids.start, ids.stop))
         finally:
             batch.close()
 
-    results = models.on_ranks(size, run)
+    with ExitStack() as stack:
+        if scan is Fused:
+            stack.enter_context(pytest.importorskip("tests.support.gpu").interpreted())
+        results = models.on_ranks(size, run)
     assert len({repr(result) for result in results}) == 1  # repr, since NaN equals nothing
     return results[0]
 

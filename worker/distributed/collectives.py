@@ -1,13 +1,15 @@
 """How the ranks of a group exchange tensors: NCCL on GPUs, gloo on CPUs."""
 
+import threading
 from collections import deque
 from datetime import timedelta
 from typing import Any, Protocol
 
 import torch
+import torch.distributed as dist
 from torch import Tensor
 
-from kvmesh.worker.torch_internals import gloo_group, nccl_group
+from kvmesh.worker.torch_internals import all_gather_flat, gloo_group, nccl_group
 
 
 class Collectives(Protocol):
@@ -66,6 +68,9 @@ class TorchCollectives:
         self.rank, self.size = rank, size
         self._device = device
         self._sends: deque[tuple[Any, Tensor]] = deque()
+        self._reducing, self._broadcasting = dist.AllreduceOptions(), dist.BroadcastOptions()
+        # Or NCCL would work on a stream of its own, with an event before and after each call.
+        self._reducing.asyncOp = self._broadcasting.asyncOp = False
         limit = timedelta(seconds=timeout)
         if device.type == "cuda":
             self._group = nccl_group(store, rank, size, limit)
@@ -73,17 +78,17 @@ class TorchCollectives:
             self._group = gloo_group(store, rank, size, host, limit)
 
     def all_reduce(self, tensor: Tensor) -> Tensor:
-        self._group.allreduce([tensor]).wait()
+        _finish(self._group.allreduce([tensor], self._reducing))
         return tensor
 
     def all_gather(self, tensor: Tensor) -> Tensor:
         gathered = tensor.new_empty((self.size, *tensor.shape))
-        self._group.allgather([list(gathered.unbind())], [tensor.contiguous()]).wait()
+        _finish(all_gather_flat(self._group, gathered.view(-1), tensor.contiguous().view(-1)))
         return gathered
 
     def broadcast(self, tensor: Tensor) -> None:
-        """Overwrite a contiguous tensor with rank 0's."""
-        self._group.broadcast([tensor]).wait()
+        """Overwrite a contiguous tensor with rank 0's. NCCL lacks some types, so bytes travel."""
+        _finish(self._group.broadcast([tensor.view(-1).view(torch.uint8)], self._broadcasting))
 
     def send(self, tensor: Tensor, stage: int) -> None:
         if len(self._sends) > self.size:  # more than can be in flight, so the oldest has arrived
@@ -95,6 +100,15 @@ class TorchCollectives:
         self._group.recv([tensor], stage, 0).wait()
 
     def close(self) -> None:
-        # NCCL would wait for the CUDA graphs that hold its calls. It ends with the process.
         if self._device.type != "cuda":
             self._group.shutdown()
+            return
+        # This frees a rank that waits for a failed one. It returns only when all CUDA graphs that
+        # hold the group's calls are gone, and so perhaps never.
+        threading.Thread(target=self._group.abort, name="kvmesh-nccl", daemon=True).start()
+
+
+def _finish(work: Any) -> None:
+    """NCCL returns none for a call on the current stream."""
+    if work is not None:
+        work.wait()

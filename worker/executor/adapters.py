@@ -11,7 +11,8 @@ from kvmesh.cluster.errors import StartupError
 from kvmesh.cluster.model_files.adapter_store import AdapterStore
 from kvmesh.worker.cache.work import AdapterLoaded, Report
 from kvmesh.worker.executor.batching import BatchBuilder
-from kvmesh.worker.kernels.interface import Batch, Forward
+from kvmesh.worker.kernels.batch import Batch
+from kvmesh.worker.kernels.interface import Forward
 from kvmesh.worker.models.adapter_weights import AdapterWeights
 from kvmesh.worker.scheduler.plan import LoadAdapter, StepPlan
 from kvmesh.worker.transfer.tiers.side_stream import Mark, SideStream
@@ -27,7 +28,7 @@ class AdapterRows:
     def __init__(self, weights: AdapterWeights, builder: BatchBuilder) -> None:
         self._bank, self._builder = weights.bank, builder
         self._slots: dict[int, int] = {}  # by row, as the device has them
-        self._in_use = False
+        self.in_use = False
 
     def begin(self, plan: StepPlan) -> None:
         if not (self._slots or plan.adapted):
@@ -37,7 +38,7 @@ class AdapterRows:
             rows, slots = self._builder.upload([[*started], [*started.values()]])
             self._bank.row_slots[rows.long()] = slots
             self._slots = {row: n for row, n in (self._slots | started).items() if n >= 0}
-        self._in_use = any(step.kv_cache.row in self._slots for step in plan.inputs)
+        self.in_use = any(step.kv_cache.row in self._slots for step in plan.inputs)
 
     def forward(self, layers: Forward, accelerate: Callable[[Forward], Forward]) -> Forward:
         """Collective. Steps with adapters and steps without have recordings of their own."""
@@ -47,13 +48,13 @@ class AdapterRows:
                 return layers(batch)
 
         plain, adapted = accelerate(layers), accelerate(with_adapters)
-        return lambda batch: (adapted if self._in_use else plain)(batch)
+        return lambda batch: (adapted if self.in_use else plain)(batch)
 
     def logits(
         self, head: Callable[[Tensor], Tensor], hidden: Tensor, rows: Iterable[int]
     ) -> Tensor:
         """`rows` has the row of each hidden state."""
-        if not self._in_use:
+        if not self.in_use:
             return head(hidden)
         with self._bank.applied(*self._builder.upload([[*rows]])):
             return head(hidden)

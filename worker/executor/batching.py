@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from itertools import accumulate, chain
+from operator import sub
 
 import numpy as np
 import torch
@@ -9,9 +10,10 @@ from torch import Tensor
 
 from kvmesh.cluster.cache.layout import Lane, LaneKind
 from kvmesh.worker.cache.work import RecurrentStateHandle, TableWrite
-from kvmesh.worker.kernels.interface import Batch
+from kvmesh.worker.kernels.batch import Batch, Feeds
 from kvmesh.worker.scheduler.limits import Limits
 from kvmesh.worker.scheduler.plan import DRAFTED, IN_FLIGHT, DecodeInput
+from kvmesh.worker.uploads import upload
 
 
 class BatchBuilder:
@@ -73,10 +75,12 @@ class BatchBuilder:
         positions = [position for step in inputs for position in step.position_ids]
         owners = [step.kv_cache.row for step in inputs for _ in step.input_ids]
         ids, at, rows = self.upload([tokens, positions, owners])
-        return self.singles(self._filled(tokens, ids, rows, last_tokens, drafted), at, rows)
+        ids = self._filled(tokens, ids, rows, last_tokens, drafted)
+        return self.singles(ids, at, rows, Feeds.of_decodes(owners, positions))
 
-    def singles(self, ids: Tensor, positions: Tensor, rows: Tensor) -> Batch:
-        return Batch.of_decodes((ids, positions, positions + 1, rows), self._starts, self.tables)
+    def singles(self, ids: Tensor, positions: Tensor, rows: Tensor, feeds: Feeds) -> Batch:
+        columns = ids, positions, positions + 1, rows
+        return Batch.of_decodes(columns, self._starts, self.tables, feeds)
 
     def batch(
         self,
@@ -116,17 +120,15 @@ class BatchBuilder:
             rows=seq_rows,
             tables=self.tables,
             decodes=lengths.count(1),
-            max_query_len=max(lengths),
+            known=Feeds(rows, [*map(sub, contexts, lengths)], lengths),
             outputs=None if wanted is None else outputs,
         )
 
     def upload(self, columns: list[list[int]]) -> tuple[Tensor, ...]:
         """Each as int32 on the device."""
         sizes = [*map(len, columns)]
-        joined = torch.from_numpy(np.fromiter(chain(*columns), np.int32, sum(sizes)))
-        if self.device.type == "cuda":  # any other copy waits for the steps in flight
-            joined = joined.pin_memory()
-        return joined.to(self.device, non_blocking=True).split_with_sizes(sizes)
+        joined = np.fromiter(chain(*columns), np.int32, sum(sizes))
+        return upload(joined, np.int32, self.device).split_with_sizes(sizes)
 
     def _filled(
         self,

@@ -1,4 +1,4 @@
-"""Runs steps on a rank that samples: cache copies, drafts, the forward pass, then sampling.
+"""Runs steps on a rank that samples: cache copies, drafts, the layers, then the head and sampling.
 
 `forward` and `sample` only queue work on a GPU, and `collect` waits for it. So the host can plan
 and queue the next step while this one runs. A CPU does the work in the call that asks for it.
@@ -42,7 +42,8 @@ class Ticket:
     samplers: list[Sampler] = field(default_factory=list)
     drafts: list[list[int]] | None = None  # for each sampler
     drafted: Tensor | None = None  # those of them that the drafter made
-    logits: Tensor | None = None  # from `forward` until `sample`
+    hidden: Tensor | None = None  # to sample from; from `forward` until `sample`
+    inputs: Sequence[DecodeInput] = ()  # those that it samples for
     sampled: Readback[list[Sampled]] | None = None
     scores: list[tuple[int, Readback[list[TokenScore]]]] = field(default_factory=list)  # seq_id
     pooled: dict[int, Tensor] = field(default_factory=dict)  # by seq_id, on their way to the host
@@ -100,11 +101,15 @@ class Executor:
 
     def sample(self, ticket: Ticket) -> None:
         """It waits only for grammars' masks, which need the earlier steps' tokens on the host."""
-        if (logits := ticket.logits) is not None:
-            ticket.logits = None
-            ticket.sampled = self._sampling.sample(
-                logits, ticket.samplers, ticket.drafts, ticket.drafted
-            )
+        hidden, ticket.hidden = ticket.hidden, None
+        if hidden is not None:
+            if ticket.drafts is None and not (self._adapters and self._adapters.in_use):
+                ticket.sampled = self._sampling.replay(hidden, ticket.samplers)
+            if ticket.sampled is None:
+                logits = self._logits(hidden, _rows(ticket.inputs))
+                ticket.sampled = self._sampling.sample(
+                    logits, ticket.samplers, ticket.drafts, ticket.drafted
+                )
         if self._stores.device.type == "cuda":
             ticket.done = torch.cuda.current_stream().record_event()
 
@@ -127,7 +132,7 @@ class Executor:
 
     def _compute(self, plan: StepPlan, ticket: Ticket) -> None:
         inputs = plan.inputs
-        sampling = [step for step in inputs if step.logits_policy is not None]
+        ticket.inputs = sampling = [step for step in inputs if step.logits_policy is not None]
         ticket.samplers = [self._samplers[step.metadata.seq_id] for step in sampling]
         self._sampling.prepare(ticket.samplers)
         if self._drafter:
@@ -136,7 +141,7 @@ class Executor:
             self._draft(sampling, ticket)
         if plan.decodes == len(inputs):
             batch = self._builder.decodes(inputs, self._sampling.last_tokens, ticket.drafted)
-            ticket.logits = self._logits(self._forward(batch), _rows(inputs))
+            ticket.hidden = self._forward(batch)
             return
         hidden: list[Tensor] = []
         if computed := [step for step in inputs if step.input_ids]:
@@ -147,8 +152,7 @@ class Executor:
             if step.metadata.pool and not step.input_ids:
                 _pool(self._stores.hidden.rows[step.metadata.use_hidden][None], step, ticket)
         if sampling:
-            joined = hidden[0] if len(hidden) == 1 else torch.cat(hidden)
-            ticket.logits = self._logits(joined, _rows(sampling))
+            ticket.hidden = hidden[0] if len(hidden) == 1 else torch.cat(hidden)
 
     def _logits(self, hidden: Tensor, rows: Iterable[int]) -> Tensor:
         if self._adapters is None:

@@ -14,7 +14,8 @@ from kvmesh.worker.distributed.topology import Topology
 from kvmesh.worker.executor.batching import BatchBuilder
 from kvmesh.worker.executor.cache_work import CacheWorker
 from kvmesh.worker.executor.executor import Executor, Ticket
-from kvmesh.worker.kernels.interface import Batch, Forward, Kernels, SlotStore
+from kvmesh.worker.kernels.batch import Batch
+from kvmesh.worker.kernels.interface import Forward, Kernels, SlotStore
 from kvmesh.worker.models.interface import Model
 from kvmesh.worker.scheduler.plan import DRAFTED, StepPlan, StepResult
 

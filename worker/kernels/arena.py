@@ -8,8 +8,11 @@ pages can make a slot of any lane, and the arena never fragments.
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
+import numpy as np
 import torch
 from torch import Tensor
+
+from kvmesh.worker.uploads import upload
 
 ALIGN = 64  # of every cell, and of every part of one
 
@@ -92,5 +95,7 @@ class Arena:
         cells, in_a_page = torch.arange(len(places)), self._page_bytes // size
         starts = (torch.tensor(pages) + self._scratch) * self._page_bytes
         found = (starts[:, cells // in_a_page] + cells % in_a_page * size) // ALIGN
-        columns = torch.cat([torch.tensor([slots]), found.T]).to(places.device, non_blocking=True)
+        columns = upload(
+            torch.cat([torch.tensor([slots]), found.T]).numpy(), np.int64, places.device
+        )
         places[:, columns[0]] = columns[1:]

@@ -8,77 +8,20 @@ unless they are 8-bit; norm weights, biases, rope tables and recurrent states ar
 
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
-from typing import Any, Literal, Protocol, runtime_checkable
+from typing import Any, Literal, NamedTuple, Protocol, runtime_checkable
 
 import torch
 from torch import Tensor
 
 from kvmesh.worker.distributed.collectives import Collectives
 from kvmesh.worker.kernels.arena import Allot, Cells, PartShape
+from kvmesh.worker.kernels.batch import Batch
 from kvmesh.worker.kernels.low_rank import LowRankStore, Part, Selection
 from kvmesh.worker.kernels.quantized import Matrix
 
 # "swiglu_oai" is gpt-oss's: g * sigmoid(1.702 * g) * (up + 1), with g at most 7 and |up| at most 7.
 Activation = Literal["silu", "gelu_tanh", "swiglu_oai"]
 Packed = Any  # weights in a back end's own layout; only that back end looks inside
-
-
-@dataclass(frozen=True)
-class Batch:
-    """One step's tokens. Tensors are int32, on the device. Single-token sequences come first.
-
-    Slot 0 of every lane is scratch and is never given to a sequence. The last row of every table is
-    all zeros, so a back end can pad a batch with sequences of one token that use that row.
-    Other table entries outside a sequence's window or past its end are stale: never read them.
-    Positions of a block past a sequence's end may hold anything, NaN included.
-
-    Neighbouring single-token sequences with one row, other than the last row, are a run: a token
-    and its drafts, at successive positions. Each sees those before it. So a step that verifies
-    drafts has the shape of any decode step, and is replayed as one.
-
-    A state lane's table is a ring: the state after position p is in column p % columns. A sequence
-    reads the state before its first token and writes the one after its last, often in one slot.
-    """
-
-    token_ids: Tensor  # [T]
-    positions: Tensor  # [T]
-    token_rows: Tensor  # [T] the row of the tables that each token's sequence uses
-    query_starts: Tensor  # [S + 1] sequence s has tokens query_starts[s] : query_starts[s + 1]
-    context_lens: Tensor  # [S] its length once these tokens are in
-    rows: Tensor  # [S]
-    # For each lane: [rows, columns] slots. Updated in place, so their addresses never change.
-    tables: tuple[Tensor, ...]
-    decodes: int  # how many leading sequences have exactly one token
-    max_query_len: int
-    outputs: Tensor | None = None  # the tokens whose hidden states are wanted; None is all
-
-    @classmethod
-    def of_decodes(
-        cls, columns: Iterable[Tensor], starts: Tensor, tables: tuple[Tensor, ...]
-    ) -> "Batch":
-        """A view of four [S] `decode_columns`, and of `starts`, which are 0, 1, 2…"""
-        token_ids, positions, context_lens, rows = columns
-        return cls(
-            token_ids=token_ids,
-            positions=positions,
-            token_rows=rows,
-            query_starts=starts[: len(rows) + 1],
-            context_lens=context_lens,
-            rows=rows,
-            tables=tables,
-            decodes=len(rows),
-            max_query_len=1,
-        )
-
-    @property
-    def replayable(self) -> bool:
-        """Every sequence has one token, and wants its result."""
-        return self.decodes == len(self.rows) and self.outputs is None
-
-    @property
-    def decode_columns(self) -> tuple[Tensor, ...]:
-        """All that differs between two replayable batches of one size."""
-        return self.token_ids, self.positions, self.context_lens, self.rows
 
 
 @dataclass(frozen=True)
@@ -182,6 +125,13 @@ class LatentOp:
     temperature: Temperature | None = None
 
 
+class Expansion(NamedTuple):
+    """What makes each head's keys and values of an MLA latent. Both are from `pack_heads`."""
+
+    keys: Packed  # [H, L, the dimensions of a key that do not rotate]
+    values: Packed  # [H, those of a value, L]
+
+
 @dataclass(frozen=True)
 class SplitNormOp:
     """Two RMS norms side by side, each over a vector of which this rank holds only a part."""
@@ -235,6 +185,7 @@ class Among:
 
 
 Forward = Callable[[Batch], Tensor]
+Sized = Callable[[int], Tensor]  # works on that many rows of buffers whose addresses never change
 
 
 class Kernels(Protocol):
@@ -339,6 +290,23 @@ class Kernels(Protocol):
         [T, H * (L + R)] and [T, L + R], which may be overwritten -> [T, H * L].
         """
 
+    def expands(self, op: LatentOp, expansion: Expansion, batch: Batch) -> bool:
+        """Whether `expanded_attention` is the faster way for this step."""
+
+    def expanded_attention(
+        self,
+        queries: Tensor,
+        latent: Tensor,
+        op: LatentOp,
+        expansion: Expansion,
+        store: SlotStore,
+        batch: Batch,
+    ) -> Tensor:
+        """`latent_attention` between the expansion's two products, however it is computed.
+
+        [T, all heads' plain dimensions, then all their rotary ones] -> [T, H * a value's].
+        """
+
     def pack_heads(self, weight: Tensor) -> Packed:
         """[H, out, in]: a matrix for each head."""
 
@@ -408,6 +376,28 @@ class Kernels(Protocol):
         """`forward`, but replaying decode-only steps from a recording if the back end can.
 
         Collective. It may run `forward` on padding, at once or later.
+        """
+
+
+@runtime_checkable
+class Checked(Kernels, Protocol):
+    """A back end whose kernels are compiled where they run, and so are compared with torch's."""
+
+    def find_faults(
+        self, trial: Callable[[], None], tokens: int, context: int, tell: Callable[[str], None]
+    ) -> dict[str, str]:
+        """Why each of the kernels that `trial` calls is unfit for steps and contexts that long.
+
+        `trial` must have a step of one token and one of a chunk. `tell` hears each name in turn.
+        """
+
+    def fall_back(self, names: Iterable[str]) -> bool:
+        """Put plain torch in the place of those kernels. Can a step still be recorded?"""
+
+    def record(self, step: Sized, most: int) -> Sized:
+        """Recordings of torch's and Triton's work for up to `most` rows.
+
+        Collective. It runs `step` at once, and later on more rows than it is asked for.
         """
 
 

@@ -16,7 +16,6 @@ from torch import Tensor
 Code = Literal["int8", "int4", "fp8", "fp4"]
 BITS: dict[Code, int] = {"int8": 8, "int4": 4, "fp8": 8, "fp4": 4}
 GROUP_UNIT = 16
-_E2M1 = (0.0, 0.5, 1.0, 1.5, 2.0, 3.0, 4.0, 6.0)
 
 
 @dataclass(frozen=True, eq=False)
@@ -72,8 +71,8 @@ class Quantized:
             columns=columns,
         )
 
-    def __getitem__(self, place: int | None) -> Self:
-        """One matrix of a stack, or with None a stack of this one."""
+    def __getitem__(self, place: int | Tensor | None) -> Self:
+        """One or some matrices of a stack, or with None a stack of this one."""
         columns = None if self.columns is None else self.columns[place]
         return self._with(lambda each: each[place], columns)
 
@@ -104,8 +103,8 @@ class Quantized:
         if self.code == "fp8":
             numbers = codes.view(torch.float8_e4m3fn).float()
         elif self.code == "fp4":
-            table = torch.tensor([*_E2M1, *(-each for each in _E2M1)], device=codes.device)
-            numbers = table[codes.int()]
+            # Each field goes where a float16 has it, whose exponent's bias is larger by 14.
+            numbers = (codes.short() << 12 >> 3 & ~0x7000).view(torch.float16).float() * 2**14
         else:
             middle = 1 << BITS[self.code] - 1
             numbers = codes.float() - (middle if self.zeros is None else spread(self.zeros))

@@ -95,6 +95,10 @@ class AdapterBank:
         finally:
             self._selection = None
 
+    @property
+    def in_use(self) -> bool:
+        return self._selection is not None
+
     def narrow(self, tokens: Tensor) -> None:
         """From here on the products see only these of the step's tokens."""
         if self._selection is not None:

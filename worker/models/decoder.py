@@ -8,7 +8,8 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from kvmesh.cluster.cache.layout import Lane
-from kvmesh.worker.kernels.interface import PLAIN, Batch, SlotStore, Storage
+from kvmesh.worker.kernels.batch import Batch
+from kvmesh.worker.kernels.interface import PLAIN, SlotStore, Storage
 from kvmesh.worker.kernels.quantized import same_values
 from kvmesh.worker.models.adapter_weights import AdapterWeights
 from kvmesh.worker.models.family import Family

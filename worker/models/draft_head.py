@@ -5,7 +5,8 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from kvmesh.worker.kernels.interface import PLAIN, Batch, SlotStore, Storage
+from kvmesh.worker.kernels.batch import Batch
+from kvmesh.worker.kernels.interface import PLAIN, SlotStore, Storage
 from kvmesh.worker.kernels.quantized import same_values, widened
 from kvmesh.worker.models.decoder import Decoder
 from kvmesh.worker.models.layers.head import Head

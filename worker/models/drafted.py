@@ -4,7 +4,8 @@ from collections.abc import Sequence
 
 from torch import Tensor
 
-from kvmesh.worker.kernels.interface import PLAIN, Batch, SlotStore, Storage
+from kvmesh.worker.kernels.batch import Batch
+from kvmesh.worker.kernels.interface import PLAIN, SlotStore, Storage
 from kvmesh.worker.models.decoder import Decoder
 from kvmesh.worker.models.draft_head import DraftHead
 

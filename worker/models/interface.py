@@ -6,7 +6,8 @@ from typing import Protocol
 from torch import Tensor
 
 from kvmesh.cluster.cache.layout import Lane
-from kvmesh.worker.kernels.interface import PLAIN, Batch, SlotStore, Storage
+from kvmesh.worker.kernels.batch import Batch
+from kvmesh.worker.kernels.interface import PLAIN, SlotStore, Storage
 from kvmesh.worker.models.adapter_weights import AdapterWeights
 
 

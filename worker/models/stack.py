@@ -8,7 +8,8 @@ from msgspec import structs
 from torch import Tensor
 
 from kvmesh.cluster.cache.layout import Lane, LaneKind
-from kvmesh.worker.kernels.interface import Batch, SlotStore, Storage
+from kvmesh.worker.kernels.batch import Batch
+from kvmesh.worker.kernels.interface import SlotStore, Storage
 from kvmesh.worker.models.layers.block import CachedBody, Norm, Normalize, Residual, Run
 from kvmesh.worker.models.weight import Linear
 from kvmesh.worker.models.weight_slicer import WeightSlicer

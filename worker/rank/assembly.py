@@ -3,7 +3,6 @@
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import partial
-from hashlib import sha256
 
 import torch
 
@@ -18,13 +17,15 @@ from kvmesh.cluster.model_files.watched import ModelFiles
 from kvmesh.worker.cache.meter import WarmUp
 from kvmesh.worker.cache.sizing import PoolShape, PoolSize, SlotCells, page_bytes, slot_costs
 from kvmesh.worker.distributed.axes import Axes
-from kvmesh.worker.distributed.collectives import Collectives, SingleRank
+from kvmesh.worker.distributed.collectives import SingleRank
+from kvmesh.worker.distributed.consensus import Consensus
 from kvmesh.worker.distributed.placement import RankPlacement
 from kvmesh.worker.distributed.topology import Topology
 from kvmesh.worker.executor.adapters import AdapterRows
 from kvmesh.worker.executor.batching import BatchBuilder
 from kvmesh.worker.executor.stages import stage_forward
-from kvmesh.worker.kernels.interface import Forward, Kernels
+from kvmesh.worker.kernels.interface import Checked, Forward, Kernels
+from kvmesh.worker.kernels.reference import TorchKernels
 from kvmesh.worker.kernels.select import select_kernels
 from kvmesh.worker.models import inspect_model
 from kvmesh.worker.models.drafted import Drafted
@@ -38,6 +39,7 @@ from kvmesh.worker.models.speculation import (
 from kvmesh.worker.quant.formats import method_of
 from kvmesh.worker.quant.on_load import rounding_name
 from kvmesh.worker.rank import budget, memory
+from kvmesh.worker.rank.self_check import Faults, Verdict, apply_faults, find_faults, warn_of
 from kvmesh.worker.rank.trial_steps import TrialSteps
 from kvmesh.worker.scheduler.limits import Limits
 from kvmesh.worker.transfer.tiers.device import DeviceStores, slot_cells
@@ -58,6 +60,7 @@ class Assembly:
     model: Model  # with any drafter's lanes after its own
     files: ModelFiles
     kernels: Kernels
+    verdict: Verdict
     topology: Topology
     forward: Forward
     accelerate: Callable[[Forward], Forward]  # for a drafter's passes; it is collective
@@ -85,9 +88,14 @@ def assemble(
     axes: Axes,
     progress: Callable[[str], None],
     warm_up: WarmUp | None = None,
+    faults: Faults | None = None,
 ) -> Assembly:
-    """Any `files.weights` replace the model's own. With a `warm_up`, no step is timed."""
-    return _Assembler(config, files, placement, device, axes, progress).finish(depth, warm_up)
+    """Any `files.weights` replace the model's own.
+
+    With a `warm_up` no step is timed, and with `faults` no kernel is checked.
+    """
+    assembler = _Assembler(config, files, placement, device, axes, progress)
+    return assembler.finish(depth, warm_up, faults)
 
 
 def _speculation(asked: SpeculationSpec | None, model: Model) -> Speculation | None:
@@ -110,14 +118,14 @@ class _Assembler:
     ) -> None:
         self._config = config
         self._placement = placement
-        self._axes = axes
+        self._axes, self._consensus = axes, Consensus(axes.hosts or SingleRank())
         self._progress = progress
         self._files = files
         spec = replace(inspect_model(config), replaced=tuple(files.weights))
         self._generates = not spec.headless
         asked = inspect_speculation(config, spec, device.type)
         self._context = config.max_model_len or spec.max_positions
-        self._kernels = select_kernels(device, spec.dtype, placement.threads, config.kernels)
+        self._kernels = self._select_kernels(device, spec.dtype)
         self._topology = self._place(
             spec.family.num_hidden_layers, cuts_with_drafter(config, spec, asked)
         )
@@ -134,7 +142,7 @@ class _Assembler:
         # What was loaded might be a mix of two models, under the fingerprint of one.
         if changed := files.changed():
             raise StartupError(f"{changed[0]} changed while the model was loading")
-        if not self._agree(f"{fingerprint} {files.text.hashes()}"):
+        if not self._consensus.agree(f"{fingerprint} {files.text.hashes()}"):
             draft_too = f" or {asked.draft.config.model}" if asked and asked.draft else ""
             raise StartupError(
                 f"the ranks' nodes hold different files for {config.model}{draft_too}; "
@@ -151,22 +159,28 @@ class _Assembler:
         )
         self._step_tokens, self._max_seqs = budget.step_size(config, device.type)
 
-    def finish(self, depth: int, warm_up: WarmUp | None = None) -> Assembly:
+    def finish(
+        self, depth: int, warm_up: WarmUp | None = None, faults: Faults | None = None
+    ) -> Assembly:
         config, layout, model = self._config, self._layout, self._model
         cells = slot_cells(model, self._kernels, layout, self._topology.identity.pipeline_rank or 0)
         # Those with the most heads and layers are the ranks whose memory must not be wasted.
-        costs = slot_costs([SlotCells(*self._most(*slot)) for slot in cells])
+        costs = slot_costs([SlotCells(*self._consensus.most(*slot)) for slot in cells])
         shape = PoolShape(model.lanes, costs, layout.block_size, self._step_tokens, self._context)
         probe = self._stores(PoolSize(costs))
         own_bytes = page_bytes(cells, costs), probe.slot_bytes[-1]
-        device, trial = self._kernels.device, partial(self._largest_step, costs)
-        measure = partial(memory.device_budget, config, self._placement, device, trial)
-        pool = budget.device_pool(config, device.type, shape, own_bytes, measure, self._least)
-        pool_bytes = pool.nbytes(*self._total(*own_bytes))
+        device, verdict = self._kernels.device, self._check(costs, faults)
+        measure = partial(self._device_budget, costs, verdict)
+        pool = budget.device_pool(
+            config, device.type, shape, own_bytes, measure, self._consensus.least
+        )
+        pool_bytes = pool.nbytes(*self._consensus.total(*own_bytes))
 
         on_host = host_pages(CacheShard(layout, probe.identity, probe.shapes), costs)
-        host_budget = self._least(memory.host_budget(config, self._placement, pool_bytes))
-        host_pool = shape.of_pages(shape.pages_within(host_budget, *self._total(*on_host)))
+        host_budget = self._consensus.least(memory.host_budget(config, self._placement, pool_bytes))
+        host_pool = shape.of_pages(
+            shape.pages_within(host_budget, *self._consensus.total(*on_host))
+        )
 
         longest = budget.longest_sequence(config, shape, pool)
         if longest < (config.max_model_len or 0):
@@ -176,7 +190,7 @@ class _Assembler:
         stores, builder = self._stores(pool), self._builder(limits)
 
         def accelerate(forward: Forward) -> Forward:
-            if config.enforce_eager:
+            if not verdict.replays:
                 return forward
             return self._kernels.accelerate(forward, builder.tables, limits.decode_rows)
 
@@ -186,6 +200,7 @@ class _Assembler:
             model=model,
             files=self._files,
             kernels=self._kernels,
+            verdict=verdict,
             topology=self._topology,
             forward=stage_forward(
                 model, stores.lanes, self._kernels, self._topology, limits.step_tokens, replayed
@@ -198,7 +213,7 @@ class _Assembler:
             device_pool=pool,
             host_pool=host_pool,
             pool_bytes=pool_bytes,
-            block_bytes=self._total(probe.slot_bytes[0])[0],
+            block_bytes=self._consensus.total(probe.slot_bytes[0])[0],
             quantization=self._quantization,
             speculation=self._speculation,
             warm_up=warm_up,
@@ -206,34 +221,61 @@ class _Assembler:
             generates=self._generates,
         )
 
+    def _select_kernels(self, device: torch.device, dtype: torch.dtype) -> Kernels:
+        kernels = select_kernels(device, dtype, self._placement.threads, self._config.kernels)
+        if device.type == "cpu":
+            if not self._consensus.agree(str(kernels.activation_dtype)):
+                raise StartupError(
+                    "the ranks' nodes do not all have the tuned kernels; pass --kernels torch"
+                )
+            return kernels
+        plain = self._consensus.texts("" if isinstance(kernels, Checked) else kernels.description)
+        if any(plain):
+            kernels = TorchKernels(device, dtype)
+            kernels.description = next(filter(None, plain))
+        return kernels
+
     def _place(self, layers: int, cuts: tuple[int, ...]) -> Topology:
-        kernels, stage = self._kernels, self._axes.tensor or SingleRank()
-        if not self._agree(str(kernels.activation_dtype)):
-            raise StartupError(
-                "the ranks' nodes do not all have the tuned kernels; pass --kernels torch"
-            )
-        same_host = self._agree(f"{self._placement.node} {kernels.description}", stage)
+        kernels, stage, rank = (
+            self._kernels,
+            self._axes.tensor or SingleRank(),
+            self._placement.rank,
+        )
+        sites = self._consensus.texts(f"{self._placement.node} {kernels.description}")
+        same_host = len({*sites[rank - stage.rank :][: stage.size]}) == 1
         tensor = kernels.collectives(stage, same_host)
         expert = tensor if self._config.enable_expert_parallel else SingleRank()
         return Topology(layers, tensor, self._axes.pipeline or SingleRank(), expert, cuts)
+
+    def _check(self, costs: tuple[int, ...], known: Faults | None) -> Verdict:
+        kernels, eager, faults = self._kernels, self._config.enforce_eager, known
+        if faults is None:
+            trial = partial(self._trial_steps, costs, self._limits(self._context))
+            faults = find_faults(kernels, trial, self._consensus, eager, self._progress)
+            if self._placement.rank == 0:
+                warn_of(faults)
+        return apply_faults(kernels, faults, eager)
 
     def _limits(self, longest: int, depth: int = 1) -> Limits:
         drafts = self._speculation.most_tokens if self._speculation else 0
         stages, slots = self._layout.stages, self._config.adapter_slots
         return Limits(longest, self._max_seqs, self._step_tokens, depth, drafts, stages, slots)
 
-    def _largest_step(self, costs: tuple[int, ...]) -> None:
-        drafter = self._speculation.model if self._speculation else None
-        mtp = bool(self._speculation and self._speculation.method == "mtp")
-        self._trial_steps(costs, self._limits(self._context)).largest(drafter, mtp)
+    def _device_budget(self, costs: tuple[int, ...], verdict: Verdict) -> int:
+        if self._kernels.device.type != "cuda":
+            return memory.cpu_budget(memory.free_host_bytes(), self._placement.ranks_on_node)
+        trial = self._trial_steps(costs, self._limits(self._context))
+        return memory.measured_gpu_budget(self._config, trial, verdict)
 
     def _trial_steps(self, costs: tuple[int, ...], limits: Limits) -> TrialSteps:
         stores, builder = self._stores(PoolSize(costs)), self._builder(limits)
-        return TrialSteps(self._model, self._topology, limits, stores, builder)
+        drafter = self._speculation.model if self._speculation else None
+        mtp = bool(self._speculation and self._speculation.method == "mtp")
+        return TrialSteps(self._model, self._topology, limits, stores, builder, drafter, mtp)
 
     def _all_stages(self, seconds: float) -> float:
         """A step passes through each stage in turn, and all ranks of a stage take equally long."""
-        (microseconds,) = self._total(round(seconds * 1e6))
+        (microseconds,) = self._consensus.total(round(seconds * 1e6))
         return microseconds / 1e6 * self._layout.stages / self._placement.size
 
     def _stores(self, size: PoolSize) -> DeviceStores:
@@ -244,20 +286,3 @@ class _Assembler:
     def _builder(self, limits: Limits) -> BatchBuilder:
         blocks = -(-limits.max_model_len // self._layout.block_size)
         return BatchBuilder(self._model.lanes, limits, blocks, self._kernels.device)
-
-    def _gather(self, numbers: list[int], among: Collectives | None = None) -> list[list[int]]:
-        own = torch.tensor(numbers, dtype=torch.int64, device=self._kernels.device)
-        return (among or self._axes.world or SingleRank()).all_gather(own).tolist()
-
-    def _total(self, *numbers: int) -> list[int]:
-        return [sum(each) for each in zip(*self._gather([*numbers]), strict=True)]
-
-    def _most(self, *numbers: int) -> list[int]:
-        return [max(each) for each in zip(*self._gather([*numbers]), strict=True)]
-
-    def _least(self, number: int) -> int:
-        return min(self._gather([number]))[0]
-
-    def _agree(self, text: str, among: Collectives | None = None) -> bool:
-        digests = self._gather([*sha256(text.encode()).digest()], among)
-        return all(digest == digests[0] for digest in digests)

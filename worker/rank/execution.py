@@ -14,6 +14,7 @@ from kvmesh.worker.executor.drafters.head import HeadDrafter
 from kvmesh.worker.executor.drafters.model import ModelDrafter
 from kvmesh.worker.executor.executor import Executor
 from kvmesh.worker.executor.stages import EarlierStage
+from kvmesh.worker.kernels.interface import Checked
 from kvmesh.worker.rank.assembly import Assembly
 from kvmesh.worker.sampling.batch import create_batch_sampler
 from kvmesh.worker.sampling.interface import BatchSampler
@@ -35,7 +36,7 @@ def open_mover(
     report: Callable[[Report], None],
 ) -> Mover:
     shard = CacheShard(parts.layout, parts.stores.identity, parts.stores.shapes)
-    host = HostTier(shard, parts.host_pool, pinned=parts.kernels.device.type == "cuda")
+    host = HostTier(shard, parts.host_pool)
     disk = DiskTier(folder, shard, report) if folder else None
     storage = RankStorage(shard, parts.stores, host, disk)
     return Mover(storage, links, partial(open_transport, shard, storage.pinned), report)
@@ -67,8 +68,12 @@ def open_executor(
             parts.topology,
             kernels.device,
             parts.limits.max_seqs,
+            fused=parts.verdict.fused_sampling,
         )
     resources.callback(sampling.close)
+    if parts.verdict.replays and isinstance(kernels, Checked):
+        hidden = parts.stores.hidden.rows.new_zeros((parts.limits.max_seqs, model.hidden_size))
+        sampling.record(model.logits, hidden, kernels.record)
     return Executor(
         model,
         parts.forward,

@@ -7,6 +7,7 @@ from kvmesh.cluster.model_files.watched import ModelFiles
 from kvmesh.worker.cache.meter import WarmUp
 from kvmesh.worker.distributed.axes import Axes
 from kvmesh.worker.models.replacement import Shapes
+from kvmesh.worker.rank.self_check import Faults
 
 
 @dataclass
@@ -15,6 +16,7 @@ class Legacy:
     axes: Axes | None = None
     ties: ExitStack = field(default_factory=ExitStack)  # closes them
     warm_up: WarmUp | None = None
+    faults: Faults | None = None  # of the kernels, once they have been checked
     files: ModelFiles | None = None  # that were last loaded
     shapes: Shapes = field(default_factory=dict)  # of their tensors
 

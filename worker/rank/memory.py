@@ -1,6 +1,7 @@
 """How much memory a rank may give to its cache, on its device and on its host."""
 
 from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 
 import psutil
@@ -8,11 +9,17 @@ import torch
 
 from kvmesh.cluster.config.group import GroupSettings
 from kvmesh.worker.distributed.placement import RankPlacement
+from kvmesh.worker.kernels.graph_sizes import recorded_sizes
+from kvmesh.worker.kernels.reference.attention import GATHERED_BYTES
+from kvmesh.worker.rank.self_check import Verdict
+from kvmesh.worker.rank.trial_steps import TrialSteps
 
 # Of the memory that is free at the start. CPU pools are touched only as they fill.
 _CPU_POOL_SHARE = 0.4
 _HOST_TIER_SHARE = 0.25
-# For what the trial step cannot show: the CUDA context, NCCL, graphs, and blocks in transit.
+_GRAPH_BYTES = 2**23  # an allowance for one recording's result, and for the driver's part of it
+_COPIES = 5  # that plain attention holds at once: keys and values as stored and widened, and a mask
+# For what torch does not count, as the CUDA context and NCCL, and for blocks in transit.
 _GPU_RESERVE = 2**31
 _GPU_RESERVE_SHARE = 0.15
 
@@ -40,22 +47,36 @@ def _page_cache(cgroup: Path) -> int:
     return sizes.get("inactive_file", 0) + sizes.get("active_file", 0)
 
 
-def device_budget(
-    config: GroupSettings,
-    placement: RankPlacement,
-    device: torch.device,
-    largest_step: Callable[[], None],
-) -> int:
-    """Bytes for this rank's device pool. On a GPU it runs `largest_step`, which is collective."""
-    if device.type != "cuda":
-        return cpu_budget(free_host_bytes(), placement.ranks_on_node)
+def measured_gpu_budget(config: GroupSettings, trial: TrialSteps, verdict: Verdict) -> int:
+    """Bytes for this rank's pool. Collective. NCCL has connected by now, and taken its own."""
+    device, unseen = trial.stores.device, _graph_bytes(trial) if verdict.replays else 0
+    if verdict.plain_attention:  # the trial's contexts are short
+        blocks = -(-trial.limits.max_model_len // config.block_size) * trial.limits.max_seqs
+        unseen += _COPIES * min(GATHERED_BYTES, blocks * max(trial.stores.slot_bytes))
+    unseen += _taken_by(trial.largest, device)
+    free, total = torch.cuda.mem_get_info(device)
+    return gpu_budget(config, total, torch.cuda.memory_reserved(device) + unseen, free - unseen)
+
+
+def _taken_by(step: Callable[[], None], device: torch.device) -> int:
+    """For a moment, beyond what stays."""
     torch.cuda.empty_cache()
     torch.cuda.reset_peak_memory_stats(device)
-    largest_step()
+    step()
     peak = torch.cuda.max_memory_reserved(device)
     torch.cuda.empty_cache()
-    free, total = torch.cuda.mem_get_info(device)
-    return gpu_budget(config, total, peak, free - (peak - torch.cuda.memory_reserved(device)))
+    return peak - torch.cuda.memory_reserved(device)
+
+
+def _graph_bytes(trial: TrialSteps) -> int:
+    """Each set of recordings keeps, for itself, the memory of its largest step."""
+    model, sizes = trial.model, recorded_sizes(trial.limits.decode_rows)
+    layers = _taken_by(partial(trial.decodes, sizes[-1]), trial.stores.device)
+    passes = 1 + bool(model.adapters) + bool(trial.drafter)
+    # The head's logits. Ranks have one more set for filters, with the shards gathered and joined.
+    copies = (1 if trial.topology.tensor.size == 1 else 3) * trial.topology.predicts
+    logits = copies * sizes[-1] * model.vocab_size * trial.stores.hidden.rows.itemsize
+    return passes * (layers + len(sizes) * _GRAPH_BYTES) + logits
 
 
 def cpu_budget(free: int, ranks_on_node: int) -> int:
@@ -63,7 +84,7 @@ def cpu_budget(free: int, ranks_on_node: int) -> int:
 
 
 def gpu_budget(config: GroupSettings, total: int, peak: int, free_at_peak: int) -> int:
-    """`peak` is what the weights and the largest step take of a GPU's `total`."""
+    """`peak` is what the weights, the graphs and the largest step take of a GPU's `total`."""
     share = total * config.gpus_per_rank
     reserve = min(_GPU_RESERVE, share * _GPU_RESERVE_SHARE)
     within_share = share * config.gpu_memory_utilization - peak

@@ -54,6 +54,7 @@ from kvmesh.worker.rank.execution import (
 )
 from kvmesh.worker.rank.expert_load import ExpertMeter
 from kvmesh.worker.rank.follower import follow, follow_early
+from kvmesh.worker.rank.gpu import enter_gpu
 from kvmesh.worker.rank.leader import Leader
 from kvmesh.worker.rank.legacy import Legacy
 from kvmesh.worker.rank.lifetime import Lifetime
@@ -135,7 +136,13 @@ class Rank:
             self._meeting = self._meeting or Rendezvous.join(host, key, _MEETING_SECONDS)
             stages, store = self._config.pipeline_parallel_size, self._meeting.store
             legacy.axes = legacy.axes or connect(
-                store, placement, stages, self._device, _MEETING_SECONDS, legacy.ties
+                store,
+                placement,
+                stages,
+                self._device,
+                _MEETING_SECONDS,
+                legacy.ties,
+                self._progress,
             )
         axes = legacy.axes or Axes()
         adapters = listed_adapters(self._config, self._adapter_store, self._agree)
@@ -150,7 +157,9 @@ class Rank:
             axes,
             self._progress,
             legacy.warm_up,
+            legacy.faults,
         )
+        legacy.faults = parts.verdict.faults
         legacy.warm_up, legacy.files, legacy.shapes = parts.warm_up, files, shapes_of(files.weights)
         if adapters:  # once for each deployment, since it has all of them copied to this node
             stage = parts.topology.pipeline.rank
@@ -247,7 +256,8 @@ class Rank:
             max_num_seqs=parts.limits.max_seqs,
             device=placement.device,
             dtype=str(parts.kernels.dtype).removeprefix("torch."),
-            kernels=parts.kernels.description,
+            kernels=parts.verdict.description,
+            kernel_faults={**parts.verdict.faults},
             quantization=parts.quantization,
             speculation=parts.speculation.method if parts.speculation else None,
             adapter_slots=parts.limits.adapter_slots,
@@ -291,8 +301,6 @@ class Rank:
     def _open_cache(
         self, parts: Assembly, folder: CacheFolder | None, report: Callable[[Report], None]
     ) -> CacheWorker:
-        if parts.host_pool.pages and self._device.type == "cuda":
-            self._progress("pinning the host cache")
         self._mover = open_mover(parts, folder, self._peers, self._open_transport, report)
         self._life.resources.callback(self._mover.close)
         resources = self._life.resources
@@ -332,9 +340,7 @@ class Rank:
 
     def _enter_device(self) -> None:
         if self._device.type == "cuda":
-            if not torch.cuda.is_available():
-                raise StartupError(f"torch {torch.__version__} sees no GPU on this rank's node")
-            torch.cuda.set_device(self._device)
+            enter_gpu(self._device)
 
     def _run(self, loop: Callable[[], None]) -> None:
         def on_the_device() -> None:
@@ -342,3 +348,5 @@ class Rank:
             loop()
 
         self._life.run(on_the_device)
+        assert self._mover is not None
+        self._mover.pin_in_background()

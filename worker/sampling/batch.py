@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cache, partial
 from pathlib import Path
-from typing import cast
+from typing import TYPE_CHECKING, cast
 
 import numpy as np
 import torch
@@ -26,6 +26,7 @@ from kvmesh.worker.sampling.interface import (
     LogitsReturnPolicy,
     PolicyCounts,
     Readback,
+    Record,
     Sampled,
     Sampler,
     Stage,
@@ -43,6 +44,9 @@ from kvmesh.worker.sampling.stages.grammar import GrammarMask
 from kvmesh.worker.sampling.stages.penalties import CountPenalty, RepetitionPenalty
 from kvmesh.worker.sampling.stages.sequences import Bans, SequenceBias
 from kvmesh.worker.sampling.vocabulary import VocabShard
+
+if TYPE_CHECKING:
+    from kvmesh.worker.sampling.fused import FusedChooser, ReplayedPicks
 
 # The order of every chain. Temperature and the filters follow.
 EDITS: tuple[type[Edit], ...] = (
@@ -67,14 +71,16 @@ def create_batch_sampler(
     rows: int,
     *,
     device_path: bool = False,
+    fused: bool = False,
 ) -> BatchSampler:
     """`device_path` gives a CPU the passes of a GPU, which never read a result.
 
     The CPU then does their arithmetic too, so time the host with a vocabulary of about 16 tokens.
+    `fused` puts Triton's kernels in the place of most of those passes.
     """
     shard = VocabShard(vocab_size, topology.share(vocab_size), device)
-    scan = Scan(shard) if device_path or device.type != "cpu" else CpuScan(shard)
-    return ShardedSampler(model_folder, scan, topology.tensor, rows)
+    scan = Scan(shard) if device_path or fused or device.type != "cpu" else CpuScan(shard)
+    return ShardedSampler(model_folder, scan, topology.tensor, rows, fused)
 
 
 def sampling_bytes(rows: int, columns: int) -> int:
@@ -101,14 +107,27 @@ class _Lineup:
 class ShardedSampler:
     """Implements `BatchSampler`."""
 
-    def __init__(self, model_folder: Path, scan: Scan, collectives: Collectives, rows: int) -> None:
+    def __init__(
+        self,
+        model_folder: Path,
+        scan: Scan,
+        collectives: Collectives,
+        rows: int,
+        fused: bool = False,
+    ) -> None:
         self.counts = PolicyCounts()
         self._shard = shard = scan.shard
         self._state = RowState(shard, rows)
         self._edits = [kind(scan, self._state) for kind in EDITS]
         self._exchange = CandidateExchange(scan, collectives)
-        self._chooser = Chooser(self._exchange, self._state, self.counts)
-        self._guesser = Chooser(self._exchange, self._state, PolicyCounts())
+        self._fused: FusedChooser | None = None
+        self._replayed: ReplayedPicks | None = None
+        if fused:
+            from kvmesh.worker.sampling import fused as kernels  # only they need Triton
+
+            self._fused = kernels.FusedChooser(self._exchange, self._state)
+        self._chooser = self._fused or Chooser(self._exchange, self._state, self.counts)
+        self._guesser = self._fused or Chooser(self._exchange, self._state, PolicyCounts())
         self._matchers = Matchers(model_folder, shard.vocab_size, shard.device.type != "cpu")
         self._lineups: dict[tuple[SequenceSampler, ...], _Lineup] = {}
         self._latest: Round | None = None
@@ -167,14 +186,36 @@ class ShardedSampler:
         return self._round(logits, self._lineup(own), None)[0]
 
     @torch.inference_mode()
+    def record(self, head: Callable[[Tensor], Tensor], hidden: Tensor, record: Record) -> None:
+        if self._fused is not None:
+            from kvmesh.worker.sampling.fused import ReplayedPicks
+
+            self._replayed = ReplayedPicks(
+                self._fused, lambda rows: self._unpadded(head(rows)), hidden, record
+            )
+
+    @torch.inference_mode()
+    def replay(self, hidden: Tensor, samplers: Sequence[Sampler]) -> Readback[list[Sampled]] | None:
+        if self._replayed is None:
+            return None
+        lineup = self._lineup(cast(Sequence[SequenceSampler], samplers))
+        if lineup.edits or lineup.scored.places:
+            return None
+        self.counts.samples.update(lineup.policies)
+        self.counts.replayed += len(samplers)
+        picks = self._replayed(hidden, lineup.step)
+        self._latest = Round(self._latest, lineup.step.samplers, picks, None, None)
+        return self._latest
+
+    @torch.inference_mode()
     def guess(self, logits: Tensor, samplers: Sequence[Sampler], ahead: int) -> Tensor:
         lineup = self._lineup(cast(Sequence[SequenceSampler], samplers))
-        logits = self._unpadded(logits.float())
+        logits = self._unpadded(self._editable(logits, lineup))
         with self._state.looking_ahead(lineup.step, ahead):
             for edit, part, apply in lineup.edits:
                 if not any(edit.needs_tokens(sampler.params) for sampler in part.samplers):
                     apply(logits)
-            return lineup.guess()(logits).select(1, 2).int()
+            return lineup.guess()(logits, False).select(1, 2).int()
 
     @torch.inference_mode()
     def score(self, logits: Tensor, targets: Sequence[int], top: int) -> Readback[list[TokenScore]]:
@@ -188,6 +229,11 @@ class ShardedSampler:
     def close(self) -> None:
         self._matchers.close()
 
+    def _editable(self, logits: Tensor, lineup: _Lineup) -> Tensor:
+        """In float32, unless the fused kernels alone will read them."""
+        untouched = self._fused and not (lineup.edits or lineup.scored.places)
+        return logits if untouched else logits.float()
+
     def _unpadded(self, logits: Tensor) -> Tensor:
         if self._first_padding < len(self._shard.ids):
             logits[:, self._first_padding :].fill_(-torch.inf)
@@ -197,7 +243,7 @@ class ShardedSampler:
         self, logits: Tensor, lineup: _Lineup, counted: Tensor | None
     ) -> tuple[Round, Tensor]:
         """One token for each sampler, which moves on where `counted`. Also returns the picks."""
-        logits, scored = logits.float(), lineup.scored
+        logits, scored = self._editable(logits, lineup), lineup.scored
         raw = logits.index_select(0, scored.place_index) if scored.places else None
         self._unpadded(logits)
         _catch_up(lineup.followed)
@@ -205,14 +251,12 @@ class ShardedSampler:
             apply(logits)
         self.counts.samples.update(lineup.policies)
         edited = lineup.as_sampled.copy(logits) if lineup.as_sampled else None
-        picks = lineup.choose(logits)
-
-        tokens = picks.select(1, 2).int()
-        self._state.advance(lineup.step, tokens, counted)
+        picks = lineup.choose(logits, True if counted is None else counted)
         for edit, part, _ in lineup.edits:
-            edit.advance(part, tokens, counted)
+            edit.advance(part, picks.select(1, 2).int(), counted)
         scores = None
         if raw is not None:
+            tokens = picks.select(1, 2).int()
             if lineup.as_sampled and edited is not None:
                 lineup.as_sampled.put(edited, tokens, raw)
             tops = [sampler.params.logprobs or 0 for sampler in scored.samplers]
@@ -275,6 +319,8 @@ class ShardedSampler:
         ]
         scored = [place for place, each in enumerate(samplers) if each.params.logprobs is not None]
         policies = Counter(sampler.policy for sampler in samplers)
+        if self._fused and self._fused.gathers(step):
+            policies = Counter({LogitsReturnPolicy.FULL_LOGITS: len(samplers)})
         choose = self._chooser.bind(step)
         guess = cache(partial(self._guesser.bind, step))
         as_sampled = AsSampled.among(step, scored, self._exchange.collectives)

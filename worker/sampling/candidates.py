@@ -32,6 +32,7 @@ class CandidateExchange:
         self.collectives = collectives
         size = collectives.size
         self._widths = [len(split(self.shard.vocab_size, rank, size)) for rank in range(size)]
+        self.widest = self._widths[0]
 
     def one_each(self, own: Tensor) -> Tensor:
         """A few numbers for each row -> [ranks, n, numbers]."""
@@ -70,15 +71,19 @@ class CandidateExchange:
         return Candidates(values.gather(1, order), tokens.gather(1, order).long(), peaks, mass)
 
     def full(self, logits: Tensor, temperatures: Tensor | None) -> Candidates:
-        if len(self._widths) > 1:
-            shards = self.collectives.all_gather(
-                pad(logits, (0, self._widths[0] - logits.shape[1]))
-            )
-            logits = torch.cat([shards[r, :, :width] for r, width in enumerate(self._widths)], 1)
+        logits = self.whole(logits)
         order = self.scan.order(logits)
         peaks = logits.amax(1, keepdim=True)
         mass = self._mass(logits, peaks, temperatures)
         return Candidates(logits.gather(1, order), order, peaks, mass)
+
+    def whole(self, logits: Tensor) -> Tensor:
+        """This rank's [n, columns] -> [n, vocabulary]."""
+        if len(self._widths) == 1:
+            return logits
+        missing = self.widest - logits.shape[1]
+        shards = self.collectives.all_gather(pad(logits, (0, missing)) if missing else logits)
+        return torch.cat([shards[r, :, :width] for r, width in enumerate(self._widths)], 1)
 
     def _mass(self, logits: Tensor, peaks: Tensor, temperatures: Tensor | None) -> Tensor:
         if temperatures is None:

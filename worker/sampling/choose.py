@@ -25,7 +25,8 @@ _MORE_CANDIDATES = 4096  # a second try, still far cheaper than sorting the voca
 _SORTED_AT_ONCE = 2**22
 SELECTED_AT_ONCE = 2**24
 
-Choose = Callable[[Tensor], Tensor]  # a step's logits, which it may overwrite -> picks
+# A step's logits, which it may overwrite, and whether its samplers move on, or which do -> picks
+Choose = Callable[[Tensor, Tensor | bool], Tensor]
 
 
 class _Settings:
@@ -64,6 +65,19 @@ class Chooser:
 
     def bind(self, step: Part) -> Choose:
         """How to choose for these samplers, for as long as they keep their rows."""
+        picks_of = self._picker(step)
+
+        def choose(logits: Tensor, moves: Tensor | bool) -> Tensor:
+            picks = picks_of(logits)
+            if moves is not False:
+                self._state.advance(
+                    step, picks.select(1, 2).int(), None if moves is True else moves
+                )
+            return picks
+
+        return choose
+
+    def _picker(self, step: Part) -> Callable[[Tensor], Tensor]:
         by_method: dict[_Method, list[int]] = {}
         for place, sampler in enumerate(step.samplers):
             by_method.setdefault(self._method(sampler), []).append(place)

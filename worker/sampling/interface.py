@@ -1,7 +1,7 @@
 """What the engine needs from sampling. Nothing here imports torch, so the scheduler can use it."""
 
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from enum import IntEnum
 from typing import TYPE_CHECKING, Protocol, TypeVar
@@ -14,6 +14,8 @@ if TYPE_CHECKING:
     from torch import Tensor
 
 T_co = TypeVar("T_co", covariant=True)
+# As `Kernels.record`, of a back end that has recordings.
+Record = Callable[[Callable[[int], "Tensor"], int], Callable[[int], "Tensor"]]
 
 
 class LogitsReturnPolicy(IntEnum):
@@ -70,6 +72,7 @@ class PolicyCounts:
 
     samples: Counter[LogitsReturnPolicy] = field(default_factory=Counter)
     fallbacks: int = 0  # of the samples from full logits, those that tried top candidates first
+    replayed: int = 0  # of all samples, those that came from a recording
 
 
 class BatchSampler(Protocol):
@@ -113,6 +116,16 @@ class BatchSampler(Protocol):
         before it equalled their drafts. Sampling a sequence past its end harms no other.
         `drafted` are tokens on the device, which stand in for the negative ids of `drafts`.
         """
+
+    def record(
+        self, head: Callable[["Tensor"], "Tensor"], hidden: "Tensor", record: Record
+    ) -> None:
+        """Let `replay` serve. Collective. It keeps `hidden`, a row for each sampler."""
+
+    def replay(
+        self, hidden: "Tensor", samplers: Sequence[Sampler]
+    ) -> Readback[list[Sampled]] | None:
+        """`sample` from the recorded head's logits, unless that needs more than a recording has."""
 
     def guess(self, logits: "Tensor", samplers: Sequence[Sampler], ahead: int) -> "Tensor":
         """int32 [n] on the device: what `sample` would give `ahead` tokens on. Nothing moves.

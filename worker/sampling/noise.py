@@ -25,9 +25,10 @@ _SPAN = 2.0**32
 # XXH3's constants, as far as an input of 24 bytes meets them.
 _SECRET = (0xBE4BA423396CFEB8, 0x1CAD21F72C81017C, 0xDB979083E96DD4DE, 0x1F67B3B7A4A44072)
 _LENGTH_FACTOR = 0x9E3779B185EBCA87
-_AVALANCHE_FACTOR = 0x165667919E3779F9
+AVALANCHE_FACTOR = 0x165667919E3779F9
 _POSITION_BITS = 2**31 - 1  # so few that a product with 32 more stays positive in int64
 
+POSITION_FLIP = _SECRET[3] & _POSITION_BITS
 STREAM_WORDS = 8
 
 # (flip, factor). Both are signed 32-bit numbers, since torch has no unsigned arithmetic. The factor
@@ -56,13 +57,13 @@ def stream(seed: int, choice: int) -> tuple[int, ...]:
 def device_keys(streams: Tensor, positions: Tensor) -> Tensor:
     """int64 [n, STREAM_WORDS] and [n] -> int32 [n, 2], bit for bit what `host_key` gives."""
     factors, offsets, high, first = streams.split([3, 3, 1, 1], 1)
-    varying = positions[:, None] ^ (_SECRET[3] & _POSITION_BITS)
+    varying = positions[:, None] ^ POSITION_FLIP
     # The product's low word, which wraps, and the same in two halves, to find what it carries.
     low, upper, lower = torch.addcmul(offsets, factors, varying).split(1, 1)
     carry = (upper + (lower >> 32)) >> 32
     mixed = ((high + carry) ^ low) + first
     mixed ^= (mixed >> 37) & (2**27 - 1)
-    bottom, top = (mixed * _AVALANCHE_FACTOR).view(torch.int32).split(1, 1)
+    bottom, top = (mixed * AVALANCHE_FACTOR).view(torch.int32).split(1, 1)
     return torch.cat([top, (bottom ^ top) | 1], 1)
 
 

@@ -9,6 +9,8 @@ import torch
 from numpy.typing import DTypeLike, NDArray
 from torch import Tensor
 
+from kvmesh.worker.uploads import upload
+
 
 @dataclass(frozen=True)
 class VocabShard:
@@ -22,8 +24,4 @@ class VocabShard:
         return columns[(columns >= 0) & (columns < len(self.ids))]
 
     def upload(self, data: Any, dtype: DTypeLike) -> Tensor:
-        """Host numbers as a tensor on the device, without waiting for the work queued there."""
-        host = torch.from_numpy(np.asarray(data, dtype))
-        if self.device.type == "cuda":
-            host = host.pin_memory()  # a copy from pageable memory may wait for the stream
-        return host.to(self.device, non_blocking=True)
+        return upload(data, dtype, self.device)

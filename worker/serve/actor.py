@@ -18,6 +18,7 @@ import ray
 from kvmesh.cluster.config.group import GroupSettings
 from kvmesh.cluster.logs import configure_logging
 from kvmesh.cluster.protocol.messages import GroupInfo, Load
+from kvmesh.cluster.ray_internals import output_files
 from kvmesh.cluster.state.app_state import AppState, scratch_folder
 from kvmesh.cluster.state.orders import Announced, Trainer, Weights
 from kvmesh.cluster.state.weight_copies import WeightCopies
@@ -42,6 +43,7 @@ class Site:
     host: str
     cores: int
     scratch: Path
+    output: tuple[Path, ...]
 
 
 @dataclass(frozen=True)
@@ -67,7 +69,8 @@ class RankActor:
 
     def site(self) -> Site:
         node = ray.get_runtime_context().get_node_id()
-        return Site(node, ray.util.get_node_ip_address(), usable_cores(), scratch_folder())
+        host = ray.util.get_node_ip_address()
+        return Site(node, host, usable_cores(), scratch_folder(), output_files())
 
     def create(self, config: GroupSettings, placement: RankPlacement, deployment: str) -> None:
         # The hub's library reads its settings on import.
@@ -79,6 +82,11 @@ class RankActor:
         config = pinned_draft(pinned(config, agree), agree)
         # Ray has set this to the reserved cores, and torch reads it once, on import.
         os.environ["OMP_NUM_THREADS"] = str(placement.threads)
+        if placement.device == "cuda":
+            # Ray sets this too, unless RAY_EXPERIMENTAL_NOSET_CUDA_VISIBLE_DEVICES tells it not to.
+            os.environ["CUDA_VISIBLE_DEVICES"] = ",".join(map(str, ray.get_gpu_ids()))
+            os.environ.setdefault("NCCL_DEBUG", "WARN")  # or it says nothing of its failures
+            os.environ.setdefault("NCCL_RUNTIME_CONNECT", "0")  # its memory before the pool's
         # Left alone, gloo binds to whatever the host's name resolves to.
         if interface := interface_of(placement.host):
             os.environ.setdefault("GLOO_SOCKET_IFNAME", interface)

@@ -17,6 +17,7 @@ from kvmesh.cluster.state.orders import Weights
 from kvmesh.worker.distributed.placement import RankPlacement
 from kvmesh.worker.serve.actor import PULSE_SECONDS, Pulse, RankActor, Site
 from kvmesh.worker.serve.cores import rank_threads
+from kvmesh.worker.serve.output import output_of
 from kvmesh.worker.serve.spec import GroupSpec, ranks_in_bundle
 
 log = logging.getLogger("kvmesh.group")
@@ -38,13 +39,15 @@ class Ranks:
         self._actors = [self._spawn(rank) for rank in range(spec.config.group_size)]
         self.first = self._actors[0]
         self._watchers: list[asyncio.Task[None]] = []
+        self._sites: list[Site] = []
+        self.showing: asyncio.Task[None] | None = None  # the output, after a failure
 
     async def all(self, method: str, *args: Any) -> list[Any]:
         return await asyncio.gather(*(getattr(a, method).remote(*args) for a in self._actors))
 
     async def find(self, hear: Callable[[Pulse], Awaitable[None]]) -> None:
         """Wait until Ray has placed them. From then on, `hear` gets rank 0's pulses."""
-        self._sites: list[Site] = await self.all("site")
+        self._sites = await self.all("site")
         self.nodes = tuple(site.node for site in self._sites)
         self._watchers = [asyncio.create_task(self._watch(n, hear)) for n in range(len(self.nodes))]
 
@@ -63,10 +66,14 @@ class Ranks:
         self._calls = [asyncio.wrap_future(each.future()) for each in starts]
         info, *_ = await asyncio.gather(*self._calls)
         self.loaded = True
+        if info.device == "cuda" and (info.kernel_faults or info.kernels.startswith("plain")):
+            await self.show_output()
         return info  # type: ignore[no-any-return]
 
     async def unwind(self) -> None:
-        failed = [a for a, call in zip(self._actors, self._calls, strict=True) if call.done()]
+        # gloo tells the others when one end closes. NCCL does not, so each must close its own.
+        calls, nccl = zip(self._actors, self._calls, strict=True), self._spec.device == "cuda"
+        failed = [actor for actor, call in calls if nccl or call.done()]
         await asyncio.gather(*(actor.stop_starting.remote() for actor in failed))
         async with asyncio.timeout(_UNWINDING_SECONDS):
             await asyncio.gather(*self._calls, return_exceptions=True)
@@ -77,6 +84,13 @@ class Ranks:
         self.loaded = False
         await self.all("expect_end")
         await self.all("unload")
+
+    async def output(self) -> list[str]:
+        return await output_of(self._sites)
+
+    async def show_output(self) -> None:
+        for line in await self.output():
+            log.warning("group %s: %s", self._id, line)
 
     def end(self, reason: str) -> None:
         """Kill them. That closes the gateways' streams, and takes the group off the list."""
@@ -151,6 +165,7 @@ class Ranks:
                 reason = f"rank {rank} {in_words(error)}"
                 log.warning("group %s is being replaced: %s", self._id, reason)
                 self.end(reason)
+                self.showing = asyncio.create_task(self.show_output())
                 return
             if rank == 0:
                 await hear(pulse)

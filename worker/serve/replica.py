@@ -28,6 +28,7 @@ from kvmesh.cluster.state.directory import GroupListing
 from kvmesh.cluster.state.orders import Orders, Standing, Weights, has_turn, is_behind
 from kvmesh.cluster.state.scaling import Pressure
 from kvmesh.worker.serve.actor import Pulse, RankActor
+from kvmesh.worker.serve.output import CRASHED
 from kvmesh.worker.serve.ranks import Ranks, in_words
 from kvmesh.worker.serve.spec import GroupSpec
 
@@ -71,12 +72,15 @@ class GroupReplica:
             await self._start()
         except Exception as error:
             cause = error.cause if isinstance(error, RayTaskError) else error
+            output = await self._ranks.output()
+            if crashed := any(CRASHED in line for line in output):
+                cause = StartupError(f"a rank crashed while {self._progress or 'starting'}")
             if spec.role is Role.PREFILL and isinstance(cause, StartupError):
                 cause = StartupError(f"for the prefill groups, {cause}")
             # A rank that was killed says nothing of the configuration: Serve just tries again.
-            if self._ranks.ended is None and not isinstance(cause, RayActorError):
+            if crashed or (self._ranks.ended is None and not isinstance(cause, RayActorError)):
                 report, vital = self._app_state.report_start_failure, spec.role is Role.BOTH
-                await asyncio.to_thread(report, "a group", cause, spec.deployment * vital)
+                await asyncio.to_thread(report, "a group", cause, spec.deployment * vital, output)
             self._ranks.end("it could not start")
             if isinstance(cause, StartupError):
                 raise StartupError(str(cause)) from None
@@ -108,6 +112,8 @@ class GroupReplica:
             log.warning("group %s did not finish draining: %s", self._id, in_words(error))
         finally:
             self._ranks.end("it retired")
+            if self._ranks.showing is not None:
+                await self._ranks.showing
 
     async def _start(self) -> None:
         await self._announce()
@@ -224,6 +230,7 @@ class GroupReplica:
     async def _give_up(self, orders: Orders, before: Weights | None, cause: BaseException) -> None:
         problem = str(cause) if isinstance(cause, StartupError) else repr(cause)
         log.warning("group %s cannot load the weights: %s", self._id, problem)
+        await self._ranks.show_output()
         if before not in (None, orders.weights) and await self._orders() == orders:
             back = Orders(before or Weights(), failure=problem)
             await asyncio.to_thread(self._app_state.give_orders, self._spec.deployment, back)

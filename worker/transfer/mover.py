@@ -35,6 +35,9 @@ class Mover:
         self._exporter = Exporter(storage, self._disk, report)
         self._importer = Importer(storage, links, self._transport, report)
 
+    def pin_in_background(self) -> None:
+        self._storage.pin_in_background()
+
     def export(self, exports: Sequence[Demote | Save]) -> None:
         self._exporter.export(exports)
 

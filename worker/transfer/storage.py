@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 
 import torch
 from torch import Tensor
@@ -24,12 +25,23 @@ class RankStorage:
     ) -> None:
         self.shard, self.device, self.host, self.disk = shard, device, host, disk
         self.side = SideStream(device.device)
-        self.pinned = device.device.type == "cuda"  # whether staging buffers should be
+        self.pinned = device.device.type == "cuda"  # whether host buffers should be
         self._host_thread = ThreadPoolExecutor(1, "kvmesh-host")
 
     def in_turn(self, action: Callable[[], object]) -> None:
         """Run it on the one thread that touches the host tier, which keeps to plan order."""
         self._host_thread.submit(attempt, "a transfer", action)
+
+    def pin_in_background(self) -> None:
+        """A slab at a time, each in turn. Copies are right meanwhile, but slower."""
+
+        def pin() -> None:
+            if self.host.pin_next():
+                with suppress(RuntimeError):  # it has been closed
+                    self.in_turn(pin)
+
+        if self.pinned:
+            self.in_turn(pin)
 
     def read_host(self, blocks: Sequence[BlockRef], timeout: float) -> list[Tensor]:
         """From any other thread: copies of blocks of one lane, once it is their turn."""

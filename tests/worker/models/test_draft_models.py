@@ -133,7 +133,9 @@ def test_a_rank_tries_its_drafter_and_can_replay_it(method):
     placement = RankPlacement("g", 0, 1, "node", "127.0.0.1", "cpu", 1)
     assembler = _Assembler(config, ModelFiles(config), placement, CPU, Axes(), lambda _: None)
     parts = assembler.finish(1)
-    assembler._largest_step(parts.device_pool.costs)  # which only a GPU would run
+    assembler._trial_steps(
+        parts.device_pool.costs, parts.limits
+    ).largest()  # which only a GPU would run
     found = parts.speculation
     assert (found.method, found.most_tokens, found.first_lane) == (method, 2, 2)
     assert parts.limits.drafts == 2

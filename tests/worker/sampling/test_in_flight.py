@@ -1,12 +1,10 @@
 """Steps in flight, drafts and rows change no token, and the device's passes never read a result."""
 
 import random
-import weakref
 from collections import deque
 
 import pytest
 import torch
-from torch.utils._python_dispatch import TorchDispatchMode
 
 from kvmesh.cluster.protocol.request import SamplingParams
 from kvmesh.router.grammar import compiler as g
@@ -15,11 +13,14 @@ from kvmesh.worker.distributed.topology import Topology
 from kvmesh.worker.sampling.batch import create_batch_sampler, sampling_bytes
 from kvmesh.worker.sampling.scan import Scan
 from kvmesh.worker.sampling.scan_cpu import CpuScan
-from tests.support.sampling import on_ranks, started, tokenizer_folder
+from tests.support.memory import Memory
+from tests.support.sampling import Fused, on_ranks, started, tokenizer_folder
 
 VOCAB, STEPS, END = 1003, 14, 2
 PROMPT = [40, 41, 42]
-LAYOUTS = pytest.mark.parametrize(("size", "scan"), [(1, CpuScan), (2, CpuScan), (2, Scan)])
+LAYOUTS = pytest.mark.parametrize(
+    ("size", "scan"), [(1, CpuScan), (2, CpuScan), (2, Scan), (1, Fused)]
+)
 # A few tokens lead at every position, so that penalties and bans bite.
 LOGITS = torch.randn(STEPS + 9, VOCAB, generator=torch.Generator().manual_seed(0))
 LOGITS[:, 40:46] += 7
@@ -179,21 +180,6 @@ def test_a_new_sampler_does_not_look_at_its_prompt(folder, params):
         return [batch.new_sampler(each, 0, Unreadable(), []).chain[0].name for each in params]
 
     assert {"repetition_penalty", "bans", "grammar"} < set(on_ranks(1, VOCAB, folder, work))
-
-
-class Memory(TorchDispatchMode):
-    """The most bytes that the tensors made inside it have held at once."""
-
-    def __init__(self):
-        super().__init__()
-        self.peak, self._live = 0, weakref.WeakSet()
-
-    def __torch_dispatch__(self, func, types, args=(), kwargs=None):
-        result = func(*args, **(kwargs or {}))
-        for each in result if isinstance(result, tuple | list) else [result]:
-            self._live.add(each.untyped_storage())
-        self.peak = max(self.peak, sum(storage.nbytes() for storage in self._live))
-        return result
 
 
 class TwoRanks(SingleRank):

@@ -23,6 +23,7 @@ from kvmesh.worker.sampling.scan_cpu import CpuScan
 from kvmesh.worker.sampling.vocabulary import VocabShard
 from tests.support import models
 from tests.support.sampling import (
+    Fused,
     filtered_probabilities,
     next_tokens,
     on_ranks,
@@ -33,7 +34,8 @@ from tests.support.sampling import (
 ONE, TOP, FULL = LogitsReturnPolicy
 VOCAB = 7001  # splits unevenly, and leaves three ranks enough for the CPU's shortcuts
 LAYOUTS = pytest.mark.parametrize(
-    ("size", "scan"), [(1, CpuScan), (2, CpuScan), (3, CpuScan), (1, Scan), (2, Scan), (3, Scan)]
+    ("size", "scan"),
+    [(1, CpuScan), (2, CpuScan), (3, CpuScan), (1, Scan), (2, Scan), (3, Scan), (2, Fused)],
 )
 
 
@@ -86,7 +88,7 @@ def random_params(rng, favourites):
 
 @LAYOUTS
 def test_a_mixed_batch_follows_the_rules_row_by_row(tmp_path, size, scan):
-    rng, rows, steps = random.Random(1), 60, 6
+    rng, rows, steps = random.Random(1), 60, 2 if scan is Fused else 6
     spread = torch.tensor([rng.choice([0.1, 2, 5]) for _ in range(rows)])[:, None]
     # The same logits at every step, so that penalties bite; bf16, so that ties abound.
     logits = (random_logits(rows, VOCAB) * spread).bfloat16()
@@ -107,7 +109,7 @@ def test_a_mixed_batch_follows_the_rules_row_by_row(tmp_path, size, scan):
         assert output == [
             reference(logits[row], params[row], prompt, output[:step]) for step in range(steps)
         ], params[row]
-    assert all(counts.samples[policy] for policy in LogitsReturnPolicy)
+    assert {*+counts.samples} == ({FULL} if scan is Fused else {ONE, TOP, FULL})
     assert 0 < counts.fallbacks < counts.samples[FULL] if scan.may_read else not counts.fallbacks
 
 

@@ -12,7 +12,8 @@ from torch import Tensor
 
 from kvmesh.worker.cache.work import CatchUp
 from kvmesh.worker.executor.batching import BatchBuilder
-from kvmesh.worker.kernels.interface import Batch, Forward
+from kvmesh.worker.kernels.batch import Batch, Feeds
+from kvmesh.worker.kernels.interface import Forward
 from kvmesh.worker.models.interface import DraftModel
 from kvmesh.worker.sampling.interface import BatchSampler, Sampler
 from kvmesh.worker.scheduler.plan import DecodeInput, StepPlan
@@ -42,10 +43,12 @@ class Drafter(ABC):
             for ahead in range(steps[0].metadata.drafts)
         ]
         starts, ranks = [0, *accumulate(going)], {place: n for n, place in enumerate(order)}
+        lengths = [step.kv_cache.length for step in steps]
+        owners = [step.kv_cache.row for step in steps]
         positions, rows, places = self._builder.upload(
             [
-                [step.kv_cache.length for step in steps],
-                [step.kv_cache.row for step in steps],
+                lengths,
+                owners,
                 [
                     start + ranks[place]
                     for place, step in enumerate(inputs)
@@ -57,7 +60,8 @@ class Drafter(ABC):
         for ahead, count in enumerate(going):
             if ahead:
                 at = positions[:count] + ahead
-                batch = self._builder.singles(drafts[-1][:count], at, rows[:count])
+                feeds = Feeds.of_decodes(owners[:count], [n + ahead for n in lengths[:count]])
+                batch = self._builder.singles(drafts[-1][:count], at, rows[:count], feeds)
                 hidden = self._next_pass(batch, hidden[:count])
             drafts.append(self._sampling.guess(self._model.logits(hidden), own[:count], ahead))
         return torch.cat(drafts).index_select(0, places)

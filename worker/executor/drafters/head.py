@@ -13,7 +13,8 @@ from torch import Tensor
 
 from kvmesh.worker.executor.batching import BatchBuilder
 from kvmesh.worker.executor.drafters.base import Drafter
-from kvmesh.worker.kernels.interface import Batch, Forward
+from kvmesh.worker.kernels.batch import Batch, Feeds
+from kvmesh.worker.kernels.interface import Forward
 from kvmesh.worker.models.interface import DraftModel
 from kvmesh.worker.sampling.interface import BatchSampler
 from kvmesh.worker.scheduler.limits import Limits
@@ -75,14 +76,11 @@ class HeadDrafter(Drafter):
         return self._recent[rows, (positions - 1) % self._ring]
 
     def _first_pass(self, inputs: Sequence[DecodeInput]) -> Tensor:
-        ids, positions, rows = self._builder.upload(
-            [
-                [step.input_ids[0] for step in inputs],
-                [step.kv_cache.length for step in inputs],
-                [step.kv_cache.row for step in inputs],
-            ]
-        )
-        batch = self._builder.singles(ids, positions, rows)
+        lengths = [step.kv_cache.length for step in inputs]
+        owners = [step.kv_cache.row for step in inputs]
+        tokens = [step.input_ids[0] for step in inputs]
+        ids, positions, rows = self._builder.upload([tokens, lengths, owners])
+        batch = self._builder.singles(ids, positions, rows, Feeds.of_decodes(owners, lengths))
         return self._next_pass(batch, self._before(rows, positions))
 
     def _next_pass(self, batch: Batch, previous: Tensor) -> Tensor:

@@ -9,7 +9,8 @@ from torch import Tensor
 from kvmesh.worker.cache.work import CatchUp, RecurrentStateHandle
 from kvmesh.worker.executor.batching import BatchBuilder
 from kvmesh.worker.executor.drafters.base import Drafter
-from kvmesh.worker.kernels.interface import Batch, Forward
+from kvmesh.worker.kernels.batch import Batch
+from kvmesh.worker.kernels.interface import Forward
 from kvmesh.worker.models.interface import DraftModel
 from kvmesh.worker.sampling.interface import BatchSampler
 from kvmesh.worker.scheduler.limits import Limits

@@ -3,8 +3,8 @@
 import torch
 from torch import Tensor
 
+from kvmesh.worker.kernels.batch import Batch
 from kvmesh.worker.kernels.cpu import _native
-from kvmesh.worker.kernels.interface import Batch
 
 Rows = tuple[int, int, int, int]  # address, rows, columns, and the stride of the rows
 NO_ROWS: Rows = (0, 0, 0, 0)

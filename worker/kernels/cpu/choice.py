@@ -6,9 +6,10 @@ import os
 import torch
 from torch import Tensor
 
+from kvmesh.worker.kernels.batch import Batch
 from kvmesh.worker.kernels.cpu import _native
 from kvmesh.worker.kernels.cpu.kernels import CpuKernels
-from kvmesh.worker.kernels.interface import AttentionOp, Batch, Storage
+from kvmesh.worker.kernels.interface import AttentionOp, Storage
 from kvmesh.worker.kernels.kv_types import KV_TYPES
 from kvmesh.worker.kernels.quantized import BITS, Quantized
 
@@ -70,7 +71,6 @@ def _probe(kernels: CpuKernels) -> list[Tensor]:
         rows=ints(0),
         tables=(ints(3, 1, 2)[None],),
         decodes=0,
-        max_query_len=tokens,
     )
     op = AttentionOp(0, 0, 2, 1, dim, dim**-0.5, rope=random(tokens, dim).cos())
     qkv = random(tokens, 4 * dim)

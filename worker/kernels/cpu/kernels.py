@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from kvmesh.worker.distributed.collectives import Collectives
+from kvmesh.worker.kernels.batch import Batch
 from kvmesh.worker.kernels.cpu import _native, shared_memory
 from kvmesh.worker.kernels.cpu.addresses import NO_ROWS, Rows, address_of, native_batch, rows_of
 from kvmesh.worker.kernels.cpu.coding import native_dtype
@@ -20,7 +21,6 @@ from kvmesh.worker.kernels.interface import (
     Activation,
     Among,
     AttentionOp,
-    Batch,
     DeltaOp,
     Forward,
     LatentOp,

@@ -9,9 +9,10 @@ import logging
 import torch
 from torch import Tensor
 
+from kvmesh.worker.kernels.batch import Batch
 from kvmesh.worker.kernels.cpu import _native
 from kvmesh.worker.kernels.cpu.addresses import rows_of
-from kvmesh.worker.kernels.interface import Batch, Forward
+from kvmesh.worker.kernels.interface import Forward
 from kvmesh.worker.torch_internals import OperationWatch
 
 logger = logging.getLogger(__name__)

@@ -5,6 +5,7 @@ from importlib.util import find_spec
 
 import torch
 
+from kvmesh.worker.kernels.faults import in_one_line
 from kvmesh.worker.kernels.interface import Kernels
 
 
@@ -14,8 +15,6 @@ class Unavailable(Exception):
 
 def load(device: torch.device, dtype: torch.dtype) -> Kernels:
     """The kernels for `device`, which every thread that uses them must make its current device."""
-    if not torch.cuda.is_available():
-        raise Unavailable("torch sees no CUDA device")
     if torch.version.hip:
         raise Unavailable("they are written for NVIDIA GPUs")
     if find_spec("triton") is None:
@@ -24,7 +23,7 @@ def load(device: torch.device, dtype: torch.dtype) -> Kernels:
     if properties.major < 8:
         raise Unavailable(f"{properties.name} is older than compute capability 8.0")
 
-    # Fused multiply-adds are Triton's default up to 3.9, which warns unless one chooses.
+    # Fused multiply-adds are Triton's default, and 3.9 warns unless one chooses.
     os.environ.setdefault("TRITON_DEFAULT_FP_FUSION", "1")
     # Only now, since the fallback must not need Triton.
     from triton.runtime import driver
@@ -33,7 +32,6 @@ def load(device: torch.device, dtype: torch.dtype) -> Kernels:
     from kvmesh.worker.kernels.cuda.kernels import CudaKernels
     from kvmesh.worker.kernels.cuda.tiling import Card
 
-    probe = torch.ones((1, 16), device=device)
     try:
         # Triton builds its driver and launchers with the host's C compiler, which slim images lack.
         with torch.cuda.device(device):
@@ -41,8 +39,8 @@ def load(device: torch.device, dtype: torch.dtype) -> Kernels:
             capability = 10 * properties.major + properties.minor
             card = Card(properties.multi_processor_count, limits["max_shared_mem"], capability)
             kernels = CudaKernels(device, dtype, card, lambda: GraphRecorder(device))
+            probe = torch.ones((1, 16), device=device)
             kernels.rms_norm(probe.to(dtype), probe[0], 1e-6)
     except Exception as error:
-        reason = str(error).strip().partition("\n")[0] or type(error).__name__
-        raise Unavailable(f"Triton cannot launch a kernel: {reason}") from error
+        raise Unavailable(f"Triton cannot launch a kernel: {in_one_line(error)}") from error
     return kernels

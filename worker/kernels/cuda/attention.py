@@ -8,6 +8,7 @@ import math
 
 from torch import Tensor
 
+from kvmesh.worker.kernels.batch import Batch
 from kvmesh.worker.kernels.cuda.decode import attend_decodes
 from kvmesh.worker.kernels.cuda.paging import Pages
 from kvmesh.worker.kernels.cuda.prefill import attend_chunks
@@ -15,7 +16,7 @@ from kvmesh.worker.kernels.cuda.prefix_plan import Planner
 from kvmesh.worker.kernels.cuda.prefixes import attend_shared
 from kvmesh.worker.kernels.cuda.softmax import Layer
 from kvmesh.worker.kernels.cuda.tiling import Card
-from kvmesh.worker.kernels.interface import AttentionOp, Batch, LatentOp
+from kvmesh.worker.kernels.interface import AttentionOp, LatentOp
 
 _LOG2_E = math.log2(math.e)
 
@@ -33,11 +34,12 @@ def attend(
     _, block, kv_heads, key_dim = pages.memory.key.shape
     dim, scale = pages.value_dim, op.scale * _LOG2_E
     shape = kv_heads, heads // kv_heads, dim, key_dim - dim, block
+    reading = pages.coding, 100 <= card.capability < 120
     if isinstance(op, AttentionOp):
-        layer = Layer(*shape, op.window, pages.coding, op.chunked, op.soft_cap * _LOG2_E)
+        layer = Layer(*shape, op.window, *reading, op.chunked, op.soft_cap * _LOG2_E)
         sinks = op.sinks
     else:
-        layer, sinks = Layer(*shape, 0, pages.coding), None
+        layer, sinks = Layer(*shape, 0, *reading), None
     out = queries.new_empty((tokens, heads * dim))
     if len(batch.rows) > batch.decodes:
         attend_chunks(queries, pages, batch, layer, scale, sinks, card, out)

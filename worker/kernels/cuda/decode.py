@@ -9,6 +9,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from kvmesh.worker.kernels.batch import Batch
 from kvmesh.worker.kernels.cuda import tiling
 from kvmesh.worker.kernels.cuda.paging import Memory, Pages
 from kvmesh.worker.kernels.cuda.prefixes import Shared
@@ -23,7 +24,6 @@ from kvmesh.worker.kernels.cuda.softmax import (
     store_rows,
 )
 from kvmesh.worker.kernels.cuda.tiling import Card, ceil_div
-from kvmesh.worker.kernels.interface import Batch
 
 _MERGE_DIMS = tl.constexpr(128)
 _MAX_SPLITS = tl.constexpr(tiling.MAX_SPLITS)

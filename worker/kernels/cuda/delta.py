@@ -1,7 +1,8 @@
-"""Gated DeltaNet in three launches: convolve all tokens, keep the last inputs, and run the rule.
+"""Gated DeltaNet: convolve all tokens, keep the last inputs, and run the rule.
 
-The rule walks each sequence's tokens in order with the state in registers, for decode and prefill
-alike. The state's columns do not interact, so a head is spread over several programs.
+Here the rule walks each sequence's tokens in order with the state in registers. The state's columns
+do not interact, so a head is spread over several programs. Prompts go to `delta_chunks`, except in
+float32, for which there are no tensor cores.
 
 The programs of a run's first token take the whole run, in order, and the others have nothing to do.
 So the grids do not depend on where the runs are, and the slots of a ring may repeat.
@@ -12,29 +13,15 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from kvmesh.worker.kernels.batch import Batch
+from kvmesh.worker.kernels.cuda.delta_chunks import run_chunks
 from kvmesh.worker.kernels.cuda.rowwise import activate
+from kvmesh.worker.kernels.cuda.states import VARYING, state_place
 from kvmesh.worker.kernels.cuda.tiling import ceil_div, power_of_two
-from kvmesh.worker.kernels.interface import Batch, DeltaOp, RecurrentStore
+from kvmesh.worker.kernels.interface import DeltaOp, RecurrentStore
 
 _STATE_COLUMNS = 16
-_VARYING = ["positions", "places", "places_stride", "table", "table_stride", "ring"]
 _SEQUENCES = ["query_starts", "rows", "decodes", "padding_row"]
-
-
-@triton.jit
-def _place(
-    row: tl.tensor,
-    position: tl.tensor,
-    key_head: tl.tensor,
-    places: tl.tensor,
-    places_stride: tl.tensor,
-    table: tl.tensor,
-    table_stride: tl.tensor,
-    ring: tl.tensor,
-) -> tl.tensor:
-    """Where this layer's cell for a key head is, in the slot of a row's state after `position`."""
-    slot = tl.load(table + row.to(tl.int64) * table_stride + tl.maximum(position, 0) % ring)
-    return tl.load(places + key_head * places_stride + slot).to(tl.int64)
 
 
 @triton.jit
@@ -75,7 +62,7 @@ def _softplus(x: tl.tensor) -> tl.tensor:
     return tl.maximum(x, 0.0) + tl.where(small < 0.03, series, tl.log(1.0 + small))
 
 
-@triton.jit(do_not_specialize=[*_VARYING, "token_rows", "a", "b"])
+@triton.jit(do_not_specialize=[*VARYING, "token_rows", "a", "b"])
 def _convolve_kernel(
     qkv: tl.tensor,
     history: tl.tensor,
@@ -96,7 +83,7 @@ def _convolve_kernel(
     a_log: tl.tensor,
     dt_bias: tl.tensor,
     out: tl.tensor,  # [T, C]
-    gates: tl.tensor,  # [T, value heads, 2]: the decay, and beta
+    gates: tl.tensor,  # [T, value heads, 2]: the log of the decay, and beta
     KEY_HEADS: tl.constexpr,
     KEY_DIM: tl.constexpr,
     VALUES: tl.constexpr,  # channels for each key head
@@ -115,7 +102,7 @@ def _convolve_kernel(
     for back in tl.static_range(1, KEPT + 1):
         neighbour = tl.load(token_rows + token - back, token >= back, -1)
         recent += ((neighbour == row) & (position >= back)).to(tl.int32)
-    place = _place(
+    place = state_place(
         row, position - recent - 1, head, places, places_stride, table, table_stride, ring
     )
     stored = history + place * cell_stride
@@ -141,11 +128,11 @@ def _convolve_kernel(
     step = _softplus(step + tl.load(dt_bias + heads, member, 0.0))
     beta = tl.sigmoid(tl.load(b + token * b_stride + heads, member, 0.0).to(tl.float32))
     pairs = gates + (token * (KEY_HEADS * GROUP) + heads) * 2
-    tl.store(pairs, tl.exp(-tl.exp(tl.load(a_log + heads, member, 0.0)) * step), member)
+    tl.store(pairs, -tl.exp(tl.load(a_log + heads, member, 0.0)) * step, member)
     tl.store(pairs + 1, beta, member)
 
 
-@triton.jit(do_not_specialize=[*_VARYING, *_SEQUENCES])
+@triton.jit(do_not_specialize=[*VARYING, *_SEQUENCES])
 def _remember_kernel(
     qkv: tl.tensor,
     history: tl.tensor,
@@ -176,8 +163,10 @@ def _remember_kernel(
         start = tl.load(query_starts + sequence).to(tl.int64)
         length = tl.load(query_starts + sequence + 1) - start
         before = tl.load(positions + start) - 1
-        old = _place(row, before, head, places, places_stride, table, table_stride, ring)
-        new = _place(row, before + length, head, places, places_stride, table, table_stride, ring)
+        old = state_place(row, before, head, places, places_stride, table, table_stride, ring)
+        new = state_place(
+            row, before + length, head, places, places_stride, table, table_stride, ring
+        )
         source = length - KEPT + ages  # a token of this step, or negative for a stored one
         for PART in tl.static_range(3):
             channels, kept, present = _channels(head, PART, KEY_HEADS, KEY_DIM, VALUES, PADDED)
@@ -193,7 +182,7 @@ def _remember_kernel(
         tl.debug_barrier()  # the run's next token reads them
 
 
-@triton.jit(do_not_specialize=[*_VARYING, *_SEQUENCES])
+@triton.jit(do_not_specialize=[*VARYING, *_SEQUENCES])
 def _rule_kernel(
     mixed: tl.tensor,
     gates: tl.tensor,
@@ -226,7 +215,7 @@ def _rule_kernel(
         return
 
     owner, before = tl.load(rows + first), tl.load(positions + tl.load(query_starts + first)) - 1
-    place = _place(owner, before, key_head, places, places_stride, table, table_stride, ring)
+    place = state_place(owner, before, key_head, places, places_stride, table, table_stride, ring)
     dims = tl.arange(0, KEY_PADDED)[:, None]
     columns = tl.program_id(0) * COLUMNS + tl.arange(0, COLUMNS)
     is_dim, is_column = dims < KEY_DIM, columns < VALUE_DIM
@@ -236,7 +225,7 @@ def _rule_kernel(
     for sequence in range(first, beyond):
         start, end = tl.load(query_starts + sequence), tl.load(query_starts + sequence + 1)
         last = tl.load(positions + end - 1)
-        place = _place(owner, last, key_head, places, places_stride, table, table_stride, ring)
+        place = state_place(owner, last, key_head, places, places_stride, table, table_stride, ring)
         for step in tl.range(start, end, num_stages=3):
             token = tl.cast(step, tl.int64)
             row = mixed + token * (KEY_HEADS * (2 * KEY_DIM + GROUP * VALUE_DIM))
@@ -246,7 +235,7 @@ def _rule_kernel(
                 row + 2 * KEY_HEADS * KEY_DIM + head * VALUE_DIM + columns, is_column, 0.0
             )
             pair = gates + (token * (KEY_HEADS * GROUP) + head) * 2
-            state *= tl.load(pair)
+            state *= tl.exp(tl.load(pair))
             beta = tl.load(pair + 1)
             state += key * (beta * (value - tl.sum(state * key, 0)))[None, :]
             result = tl.sum(state * query, 0) * query_scale
@@ -294,7 +283,12 @@ def gated_delta(
         *inputs, *runs, **shape, KEPT_PADDED=power_of_two(kept)
     )
     out = qkv.new_empty((tokens, op.value_heads * op.value_dim))
-    _rule_kernel[(ceil_div(op.value_dim, _STATE_COLUMNS), op.value_heads, sequences)](
+    walked = sequences if qkv.dtype == torch.float32 else batch.decodes
+    if walked < sequences:
+        run_chunks(mixed, gates, op, store, batch, lookup, out)
+    if not walked:
+        return out
+    _rule_kernel[(ceil_div(op.value_dim, _STATE_COLUMNS), op.value_heads, walked)](
         mixed,
         gates,
         store.state,

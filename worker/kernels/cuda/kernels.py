@@ -4,39 +4,45 @@ Nothing that a step calls may wait for the device or copy from the host, inherit
 either would fail while a graph is recorded.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 
 import torch
 from torch import Tensor
 
+from kvmesh.worker.kernels.batch import Batch
 from kvmesh.worker.kernels.cuda import (
     attention,
     coded,
     delta,
+    expanded,
     experts,
     lookup,
     low_rank,
     products,
     router,
     rowwise,
+    self_check,
 )
 from kvmesh.worker.kernels.cuda.coded import Coded
-from kvmesh.worker.kernels.cuda.graphs import Recorder, ReplayedForward
+from kvmesh.worker.kernels.cuda.graphs import Recorder, Recordings, ReplayedForward
 from kvmesh.worker.kernels.cuda.paging import Pages
+from kvmesh.worker.kernels.cuda.plain import PlainKernels
 from kvmesh.worker.kernels.cuda.prefix_plan import Planner
+from kvmesh.worker.kernels.cuda.probes import Probes
 from kvmesh.worker.kernels.cuda.rotary import Rotation, rotate_and_store
 from kvmesh.worker.kernels.cuda.tiling import Card
 from kvmesh.worker.kernels.interface import (
     Activation,
     Among,
     AttentionOp,
-    Batch,
     DeltaOp,
+    Expansion,
     Forward,
     LatentOp,
     Packed,
     RecurrentStore,
     RouteOp,
+    Sized,
     SlotStore,
     SplitNormOp,
 )
@@ -45,17 +51,21 @@ from kvmesh.worker.kernels.quantized import Matrix, Quantized
 from kvmesh.worker.kernels.reference import TorchKernels
 from kvmesh.worker.kernels.reference.attention import PagedStore
 
+# Plain torch's need the host's knowledge of a step, which a recording lacks.
+_UNRECORDABLE = {"attention", "latent_attention", "experts", "gated_delta"}
+
 
 class CudaKernels(TorchKernels):
-    """See `Kernels` for what each method does."""
+    """See `Kernels` and `Checked` for what each method does."""
 
     def __init__(
         self, device: torch.device, dtype: torch.dtype, card: Card, recorder: Callable[[], Recorder]
     ) -> None:
         super().__init__(device, dtype)
-        self.description = "Triton kernels, with CUDA graphs for decode"
+        self.description = "Triton kernels"
         self.card = card
         self._planner = Planner()
+        self._plain = PlainKernels(device, dtype)
         self._recorder = recorder  # a memory pool cannot be used again once its graphs are gone
 
     def pack(self, weight: Matrix, bias: Tensor | None = None) -> Packed:
@@ -124,6 +134,29 @@ class CudaKernels(TorchKernels):
         queries = rotate_and_store(queries, latent, rotation, None, pages, batch)
         return attention.attend(queries, pages, batch, op, self.card, self._planner)
 
+    def expands(self, op: LatentOp, expansion: Expansion, batch: Batch) -> bool:
+        return expanded.gains(op, expansion, batch)
+
+    def expanded_attention(
+        self,
+        queries: Tensor,
+        latent: Tensor,
+        op: LatentOp,
+        expansion: Expansion,
+        store: SlotStore,
+        batch: Batch,
+    ) -> Tensor:
+        assert isinstance(store, PagedStore)
+        pages = Pages.of(store, op.layer, batch.tables[op.lane], op.latent_dim, self.card)
+        rotate_and_store(
+            latent[:, :0], latent, Rotation(op.rope, op.latent_dim), None, pages, batch
+        )
+        results = expanded.attend_expanded(queries, op, expansion, store, batch, self.card)
+        if count := batch.decodes:
+            decodes = queries[:count], latent[:count], op, expansion, store, batch.decodes_alone
+            results.insert(0, super().expanded_attention(*decodes))
+        return results[0] if len(results) == 1 else torch.cat(results)
+
     def route(self, logits: Tensor, op: RouteOp) -> tuple[Tensor, Tensor]:
         return router.route(logits, op)
 
@@ -159,3 +192,25 @@ class CudaKernels(TorchKernels):
 
     def accelerate(self, forward: Forward, tables: tuple[Tensor, ...], max_seqs: int) -> Forward:
         return ReplayedForward(forward, tables, max_seqs, self._recorder())
+
+    def record(self, step: Sized, most: int) -> Sized:
+        return Recordings(step, most, self._recorder())
+
+    def progress(self) -> int:
+        return self._norms + self._plain.progress()
+
+    def find_faults(
+        self, trial: Callable[[], None], tokens: int, context: int, tell: Callable[[str], None]
+    ) -> dict[str, str]:
+        calls, faults = self_check.noted_calls(self, self._plain, trial), {}
+        probes = Probes(self._plain, tokens, context)
+        for name, fault in self_check.faults_of(self, self._plain, calls, probes, tell):
+            faults[name] = fault
+            self.fall_back([name])  # or the kernels that call it would fail too
+        return faults
+
+    def fall_back(self, names: Iterable[str]) -> bool:
+        vars(self).update({name: getattr(self._plain, name) for name in names})
+        if vars(self).keys() & {"latent_attention", "expanded_attention"}:
+            vars(self)["expands"] = self._plain.expands
+        return not vars(self).keys() & _UNRECORDABLE

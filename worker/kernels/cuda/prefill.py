@@ -4,7 +4,9 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from kvmesh.worker.kernels.batch import Batch
 from kvmesh.worker.kernels.cuda import tiling
+from kvmesh.worker.kernels.cuda.chunks import find_chunk, most_tiles
 from kvmesh.worker.kernels.cuda.paging import Memory, Pages
 from kvmesh.worker.kernels.cuda.softmax import (
     VARYING,
@@ -16,16 +18,6 @@ from kvmesh.worker.kernels.cuda.softmax import (
     store_rows,
 )
 from kvmesh.worker.kernels.cuda.tiling import Card
-from kvmesh.worker.kernels.interface import Batch
-
-
-@triton.jit
-def _first_tile(
-    query_starts: tl.tensor, sequence: tl.tensor, decodes: tl.tensor, SHAPE: tl.constexpr
-) -> tl.tensor:
-    """Numbers the tiles of all chunks with no prefix sum, at the cost of a spare tile for each."""
-    pairs = (tl.load(query_starts + sequence) - decodes) * SHAPE.group
-    return pairs // SHAPE.rows + sequence - decodes
 
 
 @triton.jit(do_not_specialize=[*VARYING, "context_lens", "query_starts", "decodes", "sequences"])
@@ -49,15 +41,9 @@ def _prefill_kernel(
     ROWS: tl.constexpr = SHAPE.rows
     program = tl.num_programs(0) - 1 - tl.program_id(0)  # late tiles are longest: start them first
     tile, kv_head = program // SHAPE.kv_heads, program % SHAPE.kv_heads
-    sequence, beyond = decodes, sequences
-    while beyond - sequence > 1:
-        middle = (sequence + beyond) // 2
-        reached = _first_tile(query_starts, middle, decodes, SHAPE) <= tile
-        sequence = tl.where(reached, middle, sequence)
-        beyond = tl.where(reached, beyond, middle)
+    sequence, first_pair = find_chunk(query_starts, decodes, sequences, tile, GROUP, ROWS)
     first_token = tl.load(query_starts + sequence)
     length = tl.load(query_starts + sequence + 1) - first_token
-    first_pair = (tile - _first_tile(query_starts, sequence, decodes, SHAPE)) * ROWS
     if first_pair >= length * GROUP:
         return
 
@@ -93,8 +79,7 @@ def attend_chunks(
     """Fill the rows of `out` that follow the batch's decodes."""
     sequences, decodes = len(batch.rows), batch.decodes
     tiles = tiling.prefill_tiles(card, pages.reading(queries))
-    count = (len(queries) - decodes) * layer.group // tiles.rows + sequences - decodes
-    _prefill_kernel[(count * layer.kv_heads,)](
+    _prefill_kernel[(most_tiles(batch, layer.group, tiles.rows) * layer.kv_heads,)](
         queries,
         *pages.arguments,
         batch.rows,

@@ -19,9 +19,9 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from kvmesh.worker.kernels.batch import Batch
 from kvmesh.worker.kernels.cuda.softmax import Shape
 from kvmesh.worker.kernels.cuda.tiling import Sharing, power_of_two
-from kvmesh.worker.kernels.interface import Batch
 
 _COMPARED = 256  # sequences at a time
 _STEP = tl.constexpr(16)  # blocks at a time

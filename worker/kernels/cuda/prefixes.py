@@ -11,6 +11,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from kvmesh.worker.kernels.batch import Batch
 from kvmesh.worker.kernels.cuda import tiling
 from kvmesh.worker.kernels.cuda.paging import Memory, Pages
 from kvmesh.worker.kernels.cuda.prefix_plan import Plan, Planner
@@ -23,7 +24,7 @@ from kvmesh.worker.kernels.cuda.softmax import (
     store_rows,
 )
 from kvmesh.worker.kernels.cuda.tiling import Card, ceil_div
-from kvmesh.worker.kernels.interface import AttentionOp, Batch, LatentOp
+from kvmesh.worker.kernels.interface import AttentionOp, LatentOp
 
 _ADDED = tl.constexpr(8192)  # elements at a time
 

@@ -9,10 +9,11 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from kvmesh.worker.kernels.batch import Batch
 from kvmesh.worker.kernels.cuda.narrow import encode, scale_for
 from kvmesh.worker.kernels.cuda.paging import Memory, Pages, place_of
 from kvmesh.worker.kernels.cuda.tiling import ceil_div, power_of_two
-from kvmesh.worker.kernels.interface import Batch, Temperature
+from kvmesh.worker.kernels.interface import Temperature
 
 _HEADS = 8  # for each program
 

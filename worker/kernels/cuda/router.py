@@ -5,8 +5,9 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from kvmesh.worker.kernels.batch import Batch
 from kvmesh.worker.kernels.cuda.tiling import ceil_div, power_of_two
-from kvmesh.worker.kernels.interface import Batch, RouteOp
+from kvmesh.worker.kernels.interface import RouteOp
 
 _COUNT_STEP = 256
 

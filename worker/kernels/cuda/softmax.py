@@ -38,6 +38,7 @@ class Layer:
     block: int
     window: int
     coding: Coding | None
+    late: bool  # as in `narrow.widen`, for all tiles. Blackwell's pipelines take no other way
     chunked: bool = False
     soft_cap: float = 0.0  # in base 2, as the scores are
 
@@ -194,14 +195,14 @@ def attend(
             head = in_block * SHAPE.kv_heads + kv_head
             starts = place * memory.stride + head * (DIM + EXTRA)
             key = load_rows(memory.key + starts, present, DIM, PADDED)
-            key = _operand(key, query.dtype, CODING, LATE and EXTRA == 0)
+            key = _operand(key, query.dtype, CODING, SHAPE.late or (LATE and EXTRA == 0))
             transposed = tl.trans(key)
             # Without "ieee", float32 operands would be cut to 10 bits. 16-bit ones ignore it.
             if EXTRA > 0:
                 # The small product is first, and so takes the wait for the widened keys. The large
                 # one would wait with all its queries in registers, and spill them.
                 extra = load_rows(memory.key + starts + DIM, present, EXTRA, SHAPE.extra_padded)
-                extra = _operand(extra, query.dtype, CODING, False)
+                extra = _operand(extra, query.dtype, CODING, SHAPE.late)
                 more = tl.dot(query_extra, tl.trans(extra), input_precision="ieee")
                 value = key
             else:
@@ -218,7 +219,7 @@ def attend(
                 if EXTRA > 0:
                     scores += more * extra_factor[:, None] * other_scale[None, :]
                 else:
-                    value = _operand(value, query.dtype, CODING, False)
+                    value = _operand(value, query.dtype, CODING, SHAPE.late)
             if SHAPE.soft_cap > 0:
                 scores = 1.0 - 2.0 / (1.0 + tl.exp2(tl.minimum(scores * steepness[:, None], 100.0)))
             if MASKED:

@@ -95,12 +95,21 @@ def prefill_tiles(card: Card, reading: Reading) -> Tiles:
     return Tiles(32, 16, depth, 8, deep if reading.narrow else 2)
 
 
+def expanded_tiles(card: Card, width: int, itemsize: int) -> Tiles:
+    """Rows are tokens, and columns are keys, each of which has `width` elements with its value."""
+    if itemsize == 4:
+        return Tiles(16, 16, width, 8, 1)
+    if card.capability >= 90 and card.shared_bytes >= 200 * 1024:
+        return Tiles(128, 64, width, 8, 3) if width <= 320 else Tiles(64, 32, width, 8, 2)
+    return Tiles(64, 32, width, 4 if width <= 320 else 8, 2)
+
+
 def shared_tiles(card: Card, reading: Reading) -> Tiles:
     """Rows are the query heads of the sequences that share a prefix, and columns are its keys."""
     tiles = prefill_tiles(card, reading)
     if reading.itemsize == 4 or tiles.depth <= 128:
         return tiles
-    if tiles.depth > 256 and card.shared_bytes >= 200 * 1024 and not reading.narrow:
+    if tiles.depth > 256 and card.capability == 90 and not reading.narrow:
         # Twice the team, on Hopper's faster products. It spills a little, but only between runs.
         return replace(tiles, rows=64)
     return replace(tiles, warps=8, stages=reading.stages(2)) if tiles.depth == 256 else tiles

@@ -1,16 +1,28 @@
-"""Paged attention, a sequence at a time: gather what it may see, then call torch's attention."""
+"""Paged attention: fill the cache, then gather what each piece of the step sees, and attend.
 
-from collections.abc import Sequence
-from itertools import pairwise
+A piece is some decodes of similar lengths, or a tile of one chunk. Its keys and its mask have
+bounded sizes, so the memory that a step takes does not grow with its contexts.
+"""
 
+from collections.abc import Iterator, Sequence
+from functools import partial
+from typing import NamedTuple
+
+import numpy as np
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
 from kvmesh.worker.kernels.arena import Cells, PartShape
-from kvmesh.worker.kernels.interface import AttentionOp, Batch, LatentOp
+from kvmesh.worker.kernels.batch import Batch
+from kvmesh.worker.kernels.interface import AttentionOp, LatentOp
 from kvmesh.worker.kernels.kv_types import LARGEST, quantize
 from kvmesh.worker.kernels.reference.pointwise import normalize, rotate
+from kvmesh.worker.kernels.reference.softmax import MOST_SCORES, fused, fuses, streamed
+from kvmesh.worker.uploads import upload
+
+GATHERED_BYTES = 2**28  # of keys at a time, and as many of values
+_TILE = 1024  # tokens of a chunk. Larger tiles would spend more on keys that their mask hides
+_SHORT = 256  # decodes with at most so many keys go together, however much padding that makes
 
 
 class PagedStore:
@@ -60,6 +72,37 @@ def latent_attention(
     return _attend(queries, [latent], op, store, batch)[..., : op.latent_dim].flatten(1)
 
 
+def gathered(
+    store: PagedStore,
+    op: AttentionOp | LatentOp,
+    batch: Batch,
+    rows: Tensor,
+    positions: Tensor,
+    dtype: torch.dtype,
+) -> list[Tensor]:
+    """[..., K, D] keys, and values if the store has any, at those positions of the rows."""
+    places = _places(store, op, batch, rows, positions)
+    seen = [cache[places] for cache in store.parts]
+    if store.quantized:
+        scales, seen = seen[-1], [part.float() for part in seen[:-1]]
+        for which, half in enumerate(_halves(seen, op)):
+            half *= scales[..., which, None]
+    return [part.to(dtype) for part in seen]
+
+
+def _places(
+    store: PagedStore, op: AttentionOp | LatentOp, batch: Batch, rows: Tensor, positions: Tensor
+) -> tuple[Tensor, Tensor]:
+    slots = batch.tables[op.lane][rows, positions // store.block]
+    return store.cells.places[op.layer, slots], positions % store.block
+
+
+class _Piece(NamedTuple):
+    tokens: Sequence[Sequence[int]]  # [sequences, tokens of each], of which one is 1
+    keys: int  # the most that a sequence's tokens see between them
+    masked: bool  # some token sees fewer
+
+
 def _attend(
     queries: Tensor,
     fresh: list[Tensor],
@@ -68,40 +111,67 @@ def _attend(
     batch: Batch,
 ) -> Tensor:
     """Store `fresh` ([T, K, D] each), then attend. The first is the keys, the last the values."""
-    table, block = batch.tables[op.lane], store.block
-
-    def places(rows: Tensor | int, positions: Tensor) -> tuple[Tensor, Tensor]:
-        slots = table[rows, positions // block].long()
-        return store.cells.places[op.layer, slots], positions % block
-
-    written = places(batch.token_rows, batch.positions)
+    written = _places(store, op, batch, batch.token_rows, batch.positions)
     stored = _quantized(fresh, op, store.parts[0].dtype) if store.quantized else fresh
     for cache, part in zip(store.parts, stored, strict=True):
         cache[written] = part.to(cache.dtype)
-
     if (heat := op.temperature) is not None:
         periods = (batch.positions + heat.shift) // heat.period
         queries.mul_(1 + heat.strength * periods.float().log1p()[:, None, None])
+    # Few CPUs multiply 16-bit numbers as fast as float32.
+    dtype = torch.float32 if queries.device.type == "cpu" else queries.dtype
+    _, kv_heads, dim = fresh[0].shape
+    room = max(1, GATHERED_BYTES // (kv_heads * dim * (4 if store.quantized else dtype.itemsize)))
+
+    def context(tokens: Tensor, masked: bool, keys: range) -> tuple[Tensor, Tensor, Tensor | None]:
+        positions = batch.positions[tokens]
+        firsts = _first_seen(op, positions)
+        wanted = firsts[:, :1] + torch.arange(keys.start, keys.stop, device=tokens.device)
+        visible = None
+        if masked:
+            visible = wanted[:, None] <= positions[..., None]
+            visible &= wanted[:, None] >= firsts[..., None]
+            wanted = wanted.minimum(positions[:, -1:])  # what lies beyond may be NaN
+        seen = gathered(store, op, batch, batch.token_rows[tokens[:, :1]], wanted, dtype)
+        return seen[0], seen[-1], visible
+
     out = queries.new_empty(queries.shape)
-    spans = pairwise(batch.query_starts.tolist())
-    for (start, end), length, row in zip(
-        spans, batch.context_lens.tolist(), batch.rows.tolist(), strict=True
-    ):
-        firsts = _first_seen(op, torch.arange(length - (end - start), length))
-        context = torch.arange(int(firsts[0]), length, device=queries.device)
-        visible = None  # a lone token sees all of its context
-        if end - start > 1:
-            visible = context <= batch.positions[start:end, None]
-            visible &= context >= firsts.to(context.device)[:, None]
-        held = places(row, context)
-        seen = [cache[held].float() for cache in store.parts]
-        if store.quantized:
-            scales = seen.pop()
-            for which, half in enumerate(_halves(seen, op)):
-                half *= scales[..., which, None]
-        by_head = (x.transpose(0, 1) for x in (queries[start:end].float(), seen[0], seen[-1]))
-        out[start:end] = _weighted(op, visible, *by_head).transpose(0, 1)
+    for piece in (*_decodes(batch, op, room), *_tiles(batch, op, room)):
+        tokens = upload(piece.tokens, np.int64, queries.device)
+        own = queries[tokens].to(dtype).unflatten(2, (kv_heads, -1))
+        if fuses(op, dim) and piece.keys <= room:
+            result = fused(own, *context(tokens, piece.masked, range(piece.keys)), op.scale)
+        else:
+            seen = partial(context, tokens, piece.masked)
+            result = streamed(own, seen, piece.keys, room // len(tokens), op)
+        out[tokens] = result.flatten(2, 3).to(out.dtype)
     return out
+
+
+def _decodes(batch: Batch, op: AttentionOp | LatentOp, room: int) -> Iterator[_Piece]:
+    """The longest first. Padding at most doubles a sequence's keys."""
+    positions = torch.tensor(batch.feeds.cached[: batch.decodes], dtype=torch.int64)
+    lengths, order = (positions + 1 - _first_seen(op, positions)).sort(descending=True, stable=True)
+    keys, tokens, first = lengths.tolist(), order[:, None].tolist(), 0
+    while first < len(keys):
+        longest = keys[first]
+        fitting = keys[first : first + max(1, room // longest)]
+        end = first + sum(longest <= max(2 * each, _SHORT) for each in fitting)
+        yield _Piece(tokens[first:end], longest, keys[end - 1] < longest)
+        first = end
+
+
+def _tiles(batch: Batch, op: AttentionOp | LatentOp, room: int) -> Iterator[_Piece]:
+    _, *spans = (each[batch.decodes :] for each in batch.feeds)
+    token = batch.decodes
+    for cached, new in zip(*spans, strict=True):
+        size = max(1, min(_TILE, MOST_SCORES // min(cached + new, room)))
+        starts = torch.arange(0, new, size)
+        firsts = _first_seen(op, cached + starts).tolist()
+        for start, first in zip(starts.tolist(), firsts, strict=True):
+            end = min(start + size, new)
+            yield _Piece([range(token + start, token + end)], cached + end - first, end > start + 1)
+        token += new
 
 
 def _first_seen(op: AttentionOp | LatentOp, positions: Tensor) -> Tensor:
@@ -110,25 +180,6 @@ def _first_seen(op: AttentionOp | LatentOp, positions: Tensor) -> Tensor:
     if op.chunked:
         return positions - positions % op.window
     return (positions - op.window + 1).clamp(min=0)
-
-
-def _weighted(
-    op: AttentionOp | LatentOp, visible: Tensor | None, q: Tensor, k: Tensor, v: Tensor
-) -> Tensor:
-    """[H, T, D], and [K, keys, D] twice -> [H, T, D]."""
-    if isinstance(op, LatentOp) or (not op.soft_cap and op.sinks is None):
-        return F.scaled_dot_product_attention(
-            q[None], k[None], v[None], visible, scale=op.scale, enable_gqa=True
-        )[0]
-    scores = q.unflatten(0, (op.kv_heads, -1)) @ k[:, None].mT * op.scale  # [K, group, T, keys]
-    if op.soft_cap:
-        scores.div_(op.soft_cap).tanh_().mul_(op.soft_cap)
-    if visible is not None:
-        scores.masked_fill_(~visible, -torch.inf)
-    log_total = scores.logsumexp(-1, keepdim=True)
-    if op.sinks is not None:
-        log_total = log_total.logaddexp(op.sinks.view(op.kv_heads, -1, 1, 1))
-    return (scores.sub_(log_total).exp_() @ v[:, None]).flatten(0, 1)
 
 
 def _halves(parts: list[Tensor], op: AttentionOp | LatentOp) -> Sequence[Tensor]:

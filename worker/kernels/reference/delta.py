@@ -6,13 +6,17 @@ For one token, with a state S of [key_dim, value_dim]:
 
 from collections import defaultdict
 
+import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from kvmesh.worker.kernels.interface import Batch, DeltaOp, RecurrentStore
+from kvmesh.worker.kernels.batch import Batch
+from kvmesh.worker.kernels.interface import DeltaOp, RecurrentStore
+from kvmesh.worker.uploads import upload
 
 CHUNK = 64
+_STATES_AT_ONCE = 2**24  # elements
 
 
 def gated_delta(
@@ -24,15 +28,16 @@ def gated_delta(
     table, starts = batch.tables[op.lane], batch.query_starts.long()
     firsts, lasts = batch.positions[starts[:-1]], batch.positions[starts[1:] - 1]
 
-    def places(sequences: list[int], positions: Tensor) -> Tensor:
+    def places(sequences: Tensor, positions: Tensor) -> Tensor:
         slots = table[batch.rows[sequences], positions % table.shape[1]]
         return store.places[op.layer][:, slots.long()].T.contiguous()
 
     out = qkv.new_empty(len(qkv), op.value_heads * op.value_dim)
-    for wave in _waves(batch):
+    most = max(1, _STATES_AT_ONCE // (op.value_heads * op.key_dim * op.value_dim))
+    for members in _waves(batch, most):
+        wave, length = upload(members, np.int64, qkv.device), batch.feeds.new[members[0]]
         first, last = firsts[wave], lasts[wave]
         fresh = first == 0
-        length = int(last[0] - first[0]) + 1
         tokens = starts[wave, None] + torch.arange(length, device=starts.device)
         sources, targets = places(wave, torch.where(fresh, last, first - 1)), places(wave, last)
         past, state = store.conv[sources], store.state[sources]
@@ -46,16 +51,17 @@ def gated_delta(
     return out
 
 
-def _waves(batch: Batch) -> list[list[int]]:
+def _waves(batch: Batch, most: int) -> list[list[int]]:
     """Sequences that go together: each run's first token, its second…, and each chunk alone."""
-    rows, lengths = batch.rows.tolist(), batch.context_lens.tolist()
+    rows, lengths, _ = batch.feeds
     waves: defaultdict[int, list[int]] = defaultdict(list)
     depth = 0
     for i in range(batch.decodes):
         continues = i > 0 and (rows[i], lengths[i]) == (rows[i - 1], lengths[i - 1] + 1)
         depth = depth + 1 if continues else 0
         waves[depth].append(i)
-    return [*waves.values(), *([i] for i in range(batch.decodes, len(rows)))]
+    cut = (wave[n : n + most] for wave in waves.values() for n in range(0, len(wave), most))
+    return [*cut, *([i] for i in range(batch.decodes, len(rows)))]
 
 
 def _by_key_head(channels: Tensor, op: DeltaOp) -> Tensor:

@@ -1,13 +1,16 @@
-"""Routed experts: choose them, then run one product for each expert over all of its tokens."""
+"""Routed experts: choose them, sort the choices, and run two grouped products."""
 
 from typing import NamedTuple
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from kvmesh.worker.kernels.interface import Activation, Among, RouteOp
 from kvmesh.worker.kernels.reference.pointwise import gated
-from kvmesh.worker.kernels.reference.products import Affine, linear
+from kvmesh.worker.kernels.reference.products import Affine, grouped_linear
+
+_ACTIVATIONS = 2**26  # elements at a time
 
 
 class StackedExperts(NamedTuple):
@@ -40,14 +43,22 @@ def mix(
     activation: Activation,
     among: Among | None,
 ) -> Tensor:
-    picks, order = chosen.flatten().sort(stable=True)
-    if among is not None:
-        picks = picks - among.first
-        held = (picks >= 0) & (picks < weight.down.weight.shape[0])
-        picks, order = picks[held], order[held]
-    used, counts = picks.unique_consecutive(return_counts=True)
-    outputs = x.new_zeros((chosen.numel(), x.shape[1]))
-    for expert, choices in zip(used.tolist(), order.split(counts.tolist()), strict=True):
-        inner = gated(linear(x[choices // chosen.shape[1]], weight.gate_up.at(expert)), activation)
-        outputs[choices] = linear(inner, weight.down.at(expert))
-    return (outputs.unflatten(0, chosen.shape) * shares[..., None]).sum(1).to(x.dtype)
+    size = max(1, _ACTIVATIONS // (chosen.shape[1] * max(weight.gate_up.weight.shape[1:])))
+    chosen = chosen - among.first if among else chosen
+    parts = zip(x.split(size), chosen.split(size), shares.split(size), strict=True)
+    return torch.cat([_mix(*part, weight, activation) for part in parts])
+
+
+def _mix(
+    x: Tensor, chosen: Tensor, shares: Tensor, weight: StackedExperts, activation: Activation
+) -> Tensor:
+    """Choices outside the stack sort last, with one spare, and their rows may hold anything."""
+    count = weight.down.weight.shape[0]
+    held = (chosen >= 0) & (chosen < count)
+    picks = F.pad(torch.where(held, chosen, count).flatten(), (0, 1), value=count)
+    picks, order = picks.sort(stable=True)
+    tokens = (order // chosen.shape[1]).clamp_(max=len(x) - 1)
+    inner = gated(grouped_linear(x[tokens], weight.gate_up, picks), activation)
+    results = grouped_linear(inner, weight.down, picks)[order.argsort()[:-1]]
+    results = results.unflatten(0, chosen.shape).masked_fill_(~held[..., None], 0)
+    return (results * shares[..., None]).sum(1).to(x.dtype)

@@ -9,13 +9,14 @@ from torch import Tensor
 
 from kvmesh.worker.distributed.collectives import Collectives
 from kvmesh.worker.kernels.arena import Cells, PartShape, cell_size
+from kvmesh.worker.kernels.batch import Batch
 from kvmesh.worker.kernels.interface import (
     PLAIN,
     Activation,
     Among,
     AttentionOp,
-    Batch,
     DeltaOp,
+    Expansion,
     Forward,
     LatentOp,
     Packed,
@@ -40,6 +41,8 @@ class TorchKernels:
         self.activation_dtype = dtype
         self.description = "plain torch"
         self._norms = 0
+        if device.type == "cuda":  # cuDNN would plan anew for each length of a context
+            torch.backends.cuda.enable_cudnn_sdp(False)
 
     def _own(self, weight: Tensor) -> Tensor:
         """A copy, since a view would keep all of the caller's larger tensor alive."""
@@ -154,6 +157,24 @@ class TorchKernels:
         assert isinstance(store, attention.PagedStore)
         return attention.latent_attention(queries, latent, op, store, batch)
 
+    def expands(self, op: LatentOp, expansion: Expansion, batch: Batch) -> bool:
+        return False
+
+    def expanded_attention(
+        self,
+        queries: Tensor,
+        latent: Tensor,
+        op: LatentOp,
+        expansion: Expansion,
+        store: SlotStore,
+        batch: Batch,
+    ) -> Tensor:
+        plain = queries.shape[1] - op.heads * op.rope.shape[1]
+        folded = self.head_linear(queries[:, :plain], expansion.keys)
+        folded = self.concat(folded, queries[:, plain:], op.heads)
+        attended = self.latent_attention(folded, latent, op, store, batch)
+        return self.head_linear(attended, expansion.values)
+
     def pack_heads(self, weight: Tensor) -> Packed:
         return self._own(weight)
 
@@ -187,7 +208,10 @@ class TorchKernels:
         return experts.mix(x, weight, chosen, shares, activation, among)
 
     def count_choices(self, chosen: Tensor, counts: Tensor, batch: Batch) -> None:
-        counts.index_add_(0, chosen.flatten(), counts.new_ones(chosen.numel()))
+        real = counts.new_ones(chosen.shape)
+        if batch.replayable:
+            real *= (batch.rows < len(batch.tables[0]) - 1)[:, None]
+        counts.index_add_(0, chosen.flatten(), real.flatten())
 
     def recurrent_store(
         self,

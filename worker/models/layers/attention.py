@@ -8,9 +8,9 @@ from torch import Tensor
 
 from kvmesh.cluster.cache.identity import CacheRepresentation
 from kvmesh.cluster.cache.layout import Lane, LaneKind, head_range, split
+from kvmesh.worker.kernels.batch import Batch
 from kvmesh.worker.kernels.interface import (
     AttentionOp,
-    Batch,
     Kernels,
     SlotStore,
     SplitNormOp,

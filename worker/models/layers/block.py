@@ -13,7 +13,8 @@ import torch
 from torch import Tensor
 
 from kvmesh.cluster.cache.layout import Lane
-from kvmesh.worker.kernels.interface import Batch, Kernels, SlotStore, Storage
+from kvmesh.worker.kernels.batch import Batch
+from kvmesh.worker.kernels.interface import Kernels, SlotStore, Storage
 from kvmesh.worker.models.weight import Linear, Weight
 from kvmesh.worker.models.weight_slicer import WeightSlicer
 

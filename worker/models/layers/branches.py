@@ -6,7 +6,8 @@ from functools import reduce
 
 from torch import Tensor
 
-from kvmesh.worker.kernels.interface import Batch, SlotStore
+from kvmesh.worker.kernels.batch import Batch
+from kvmesh.worker.kernels.interface import SlotStore
 from kvmesh.worker.models.layers.block import Residual, Run
 from kvmesh.worker.models.weight_slicer import WeightSlicer
 

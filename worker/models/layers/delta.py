@@ -9,14 +9,8 @@ from torch import Tensor
 
 from kvmesh.cluster.cache.identity import CacheRepresentation
 from kvmesh.cluster.cache.layout import Lane, LaneKind
-from kvmesh.worker.kernels.interface import (
-    Batch,
-    DeltaOp,
-    Kernels,
-    RecurrentStore,
-    SlotStore,
-    Storage,
-)
+from kvmesh.worker.kernels.batch import Batch
+from kvmesh.worker.kernels.interface import DeltaOp, Kernels, RecurrentStore, SlotStore, Storage
 from kvmesh.worker.models.layers.block import Run
 from kvmesh.worker.models.weight import Weight
 from kvmesh.worker.models.weight_slicer import WeightSlicer, span

@@ -13,7 +13,8 @@ from torch import Tensor
 
 from kvmesh.cluster.cache.layout import split
 from kvmesh.worker.distributed.topology import Topology
-from kvmesh.worker.kernels.interface import Activation, Among, Batch, RouteOp, SlotStore
+from kvmesh.worker.kernels.batch import Batch
+from kvmesh.worker.kernels.interface import Activation, Among, RouteOp, SlotStore
 from kvmesh.worker.models.layers.block import Norm, Run
 from kvmesh.worker.models.layers.feedforward import MLP
 from kvmesh.worker.models.weight import Mixture, Weight

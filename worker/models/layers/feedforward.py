@@ -5,7 +5,8 @@ from dataclasses import dataclass, replace
 
 from torch import Tensor
 
-from kvmesh.worker.kernels.interface import Activation, Batch, SlotStore
+from kvmesh.worker.kernels.batch import Batch
+from kvmesh.worker.kernels.interface import Activation, SlotStore
 from kvmesh.worker.models.layers.block import Run, fused_rows
 from kvmesh.worker.models.weight_slicer import WeightSlicer
 

@@ -1,7 +1,7 @@
 """Multi-head latent attention (MLA). Ranks split the query heads, and all hold the same latent.
 
-The latent is never expanded to keys and values. The key expansion is applied to the queries
-instead, and the value expansion to the result.
+Only a long chunk gains by expanding the latent to keys and values. Otherwise the key expansion is
+applied to the queries, and the value expansion to the result.
 """
 
 from collections.abc import Sequence
@@ -12,10 +12,12 @@ from torch import Tensor
 
 from kvmesh.cluster.cache.identity import CacheRepresentation
 from kvmesh.cluster.cache.layout import Lane, LaneKind
+from kvmesh.worker.kernels.batch import Batch
 from kvmesh.worker.kernels.interface import (
-    Batch,
+    Expansion,
     Kernels,
     LatentOp,
+    Packed,
     SlotStore,
     Storage,
     Temperature,
@@ -84,8 +86,13 @@ class LatentAttention:
         # Half of it is multiplied transposed, which no layout's groups of inputs would survive.
         by_head = expansion.widened().view(heads, width, latent_dim)
         keys, values = slice(self.plain_dim), slice(self.plain_dim, None)
-        to_latent = _by_head(kernels, by_head, expansion.origin, keys, transposed=True)
-        to_values = _by_head(kernels, by_head, expansion.origin, values, transposed=False)
+        halves = by_head[:, keys].mT, by_head[:, values]
+        packed = Expansion(*(kernels.pack_heads(half.contiguous()) for half in halves))
+        to_latent = _by_head(kernels, packed.keys, heads, expansion.origin, keys, transposed=True)
+        to_values = _by_head(
+            kernels, packed.values, heads, expansion.origin, values, transposed=False
+        )
+        adapters = shard.adapters
         outward = shard.output(
             "o_proj", self.heads * self.value_dim, span(own, self.value_dim), self.bias
         )
@@ -102,6 +109,10 @@ class LatentAttention:
             q = x[:, row:]
             if rank:
                 q = query_up(kernels.rms_norm(q, query_norm, _EPS))
+            if kernels.expands(op, packed, batch) and not (adapters and adapters.in_use):
+                return outward(
+                    kernels.expanded_attention(q, stored, op, packed, stores[op.lane], batch)
+                )
             q = kernels.concat(to_latent(q[:, :plain]), q[:, plain:], heads)
             attended = kernels.latent_attention(q, stored, op, stores[op.lane], batch)
             return outward(to_values(attended))
@@ -121,11 +132,15 @@ class LatentAttention:
 
 
 def _by_head(
-    kernels: Kernels, stack: Tensor, origin: Origin | None, rows: slice, transposed: bool
+    kernels: Kernels,
+    packed: Packed,
+    heads: int,
+    origin: Origin | None,
+    rows: slice,
+    transposed: bool,
 ) -> Linear:
-    """The products with those rows of each head's matrix, of a [heads, width, latent] stack."""
-    packed = kernels.pack_heads((stack[:, rows].mT if transposed else stack[:, rows]).contiguous())
-    heads, width, _ = stack.shape
+    """The products with those rows of each head's part of the expansion."""
+    width = len(origin.rows) // heads if origin else 0
     origins = [
         origin
         and replace(origin.pick(span(range(n, n + 1), width)).pick(rows), transposed=transposed)

@@ -6,7 +6,8 @@ from dataclasses import dataclass, field
 import torch
 from torch import Tensor
 
-from kvmesh.worker.kernels.interface import Activation, Batch, SlotStore
+from kvmesh.worker.kernels.batch import Batch
+from kvmesh.worker.kernels.interface import Activation, SlotStore
 from kvmesh.worker.models.layers.block import Norm, Run
 from kvmesh.worker.models.weight_slicer import WeightSlicer, span
 

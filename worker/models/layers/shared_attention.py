@@ -10,7 +10,8 @@ from dataclasses import dataclass, field, replace
 import torch
 from torch import Tensor
 
-from kvmesh.worker.kernels.interface import AttentionOp, Batch, SlotStore
+from kvmesh.worker.kernels.batch import Batch
+from kvmesh.worker.kernels.interface import AttentionOp, SlotStore
 from kvmesh.worker.models.layers.attention import Attention
 from kvmesh.worker.models.layers.block import Norm, Run
 from kvmesh.worker.models.weight_slicer import WeightSlicer, span

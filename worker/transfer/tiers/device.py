@@ -7,6 +7,7 @@ from functools import partial
 from itertools import groupby
 from typing import cast
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -19,6 +20,7 @@ from kvmesh.worker.kernels.interface import HostBlocks, Kernels, SlotStore, Stor
 from kvmesh.worker.kernels.kv_types import KV_TYPES
 from kvmesh.worker.models.interface import Model
 from kvmesh.worker.transfer.tiers.shard import Place
+from kvmesh.worker.uploads import upload
 
 _COPY_BYTES = 2**28  # a copy goes through memory of its own, and recurrent states are large
 
@@ -198,4 +200,4 @@ class DeviceStores:
 
     def index(self, slots: Sequence[int]) -> Tensor:
         """Unlike indexing with a list, this does not wait for what a GPU has still to run."""
-        return torch.tensor(slots, dtype=torch.int64).to(self.device, non_blocking=True)
+        return upload(slots, np.int64, self.device)

@@ -1,17 +1,14 @@
 """The host tier: a rank's shards of evicted blocks, in the portable form."""
 
-import logging
 from collections.abc import Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
 
 import torch
 from torch import Tensor
 
 from kvmesh.worker.cache.sizing import PoolSize
 from kvmesh.worker.cache.work import BlockRef, Demote
+from kvmesh.worker.transfer.tiers.host_pages import HostPages
 from kvmesh.worker.transfer.tiers.shard import CacheShard, ShardLabel, WrongShard
-
-log = logging.getLogger("kvmesh.cache")
 
 
 def host_pages(shard: CacheShard, costs: Sequence[int]) -> tuple[int, int]:
@@ -29,15 +26,13 @@ class HostTier:
     A slot's parts lie end to end across its pages.
     """
 
-    def __init__(self, shard: CacheShard, size: PoolSize, pinned: bool) -> None:
+    def __init__(self, shard: CacheShard, size: PoolSize) -> None:
         self._shard = shard
         page, hidden = host_pages(shard, size.costs)
-        shapes = (size.pages, page), (size.hidden_slots, hidden)
-        pools = [torch.empty(shape, dtype=torch.uint8) for shape in shapes]
+        self._pools = pools = HostPages(size.pages, page), HostPages(size.hidden_slots, hidden)
         self._pages = [*pools[:1] * len(size.costs), pools[1]]  # by lane
         # By lane, then slot: what it holds, and in which pages.
         self._slots: list[dict[int, tuple[ShardLabel, list[int]]]] = [{} for _ in self._pages]
-        self._pinned = [pool for pool in pools if pinned and pool.numel() and _pin(pool)]
 
     def write(self, demotes: Sequence[Demote], parts: Sequence[Tensor]) -> None:
         """Blocks of one lane."""
@@ -78,25 +73,15 @@ class HostTier:
         for part in parts:
             rest = part[row].view(-1).view(torch.uint8)
             while len(rest):
-                page, start = divmod(done, memory.shape[1])
-                kept = memory[pages[page], start : start + len(rest)]
+                page, start = divmod(done, memory.page_bytes)
+                kept = memory[pages[page]][start : start + len(rest)]
                 yield kept, rest[: len(kept)]
                 rest, done = rest[len(kept) :], done + len(kept)
 
+    def pin_next(self) -> bool:
+        """One more slab. Is any left that may be pinned?"""
+        return any(pool.pin_next() for pool in self._pools)
+
     def close(self) -> None:
-        for part in self._pinned:
-            torch.cuda.cudart().cudaHostUnregister(part.data_ptr())
-        self._pinned = []
-
-
-def _pin(tensor: Tensor) -> bool:
-    """In place, since torch's own pinned allocator rounds sizes up to a power of two."""
-    # A failure sticks to its thread, and would be raised by the next kernel launched there.
-    with ThreadPoolExecutor(1) as thread:
-        register = torch.cuda.cudart().cudaHostRegister
-        status = int(thread.submit(register, tensor.data_ptr(), tensor.nbytes, 0).result())
-    if status:
-        log.warning(
-            "the host cache could not be pinned (CUDA error %d), and will be slower", status
-        )
-    return not status
+        for pool in self._pools:
+            pool.unpin()

@@ -8,10 +8,12 @@ from dataclasses import dataclass, is_dataclass, replace
 import torch
 
 from kvmesh.worker.kernels.arena import ALIGN, Cells
+from kvmesh.worker.kernels.batch import Feeds
 from kvmesh.worker.kernels.interface import AttentionOp, LatentOp, Storage
 from kvmesh.worker.kernels.kv_types import KV_TYPES, quantize
 from kvmesh.worker.kernels.reference import TorchKernels
-from tests.support.gpu import DEVICE, assert_close, make_batch
+from tests.support.gpu import DEVICE, assert_close
+from tests.support.models import make_batch
 
 LAYER = 1
 POSITIONS = 1024
@@ -58,7 +60,7 @@ def on_cpu(value):
     if is_dataclass(value):
         return replace(value, **{name: on_cpu(field) for name, field in vars(value).items()})
     if isinstance(value, tuple):
-        return tuple(map(on_cpu, value))
+        return value if isinstance(value, Feeds) else tuple(map(on_cpu, value))
     return value.to("cpu", copy=True) if isinstance(value, torch.Tensor) else value
 
 

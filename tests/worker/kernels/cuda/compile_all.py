@@ -24,13 +24,14 @@ from triton.backends.compiler import GPUTarget
 from triton.runtime.jit import JITFunction
 
 from kvmesh.worker.kernels.arena import ALIGN, Cells
+from kvmesh.worker.kernels.batch import Batch, Feeds
 from kvmesh.worker.kernels.cuda.kernels import CudaKernels
 from kvmesh.worker.kernels.cuda.tiling import Card
 from kvmesh.worker.kernels.interface import (
     Among,
     AttentionOp,
-    Batch,
     DeltaOp,
+    Expansion,
     LatentOp,
     RouteOp,
     SplitNormOp,
@@ -40,9 +41,15 @@ from kvmesh.worker.kernels.interface import (
 from kvmesh.worker.kernels.kv_types import KV_TYPES
 from kvmesh.worker.kernels.low_rank import Part, Selection
 from kvmesh.worker.kernels.quantized import BITS, Quantized
+from kvmesh.worker.sampling.fused_kernels import Samplers, Scanned, pick, scan
 from tests.support.gpu import H100, rerun
 
-CARDS = {80: Card(108, 163 * 1024, 80), 89: Card(58, 99 * 1024, 89), 90: H100}
+CARDS = {
+    80: Card(108, 163 * 1024, 80),
+    89: Card(58, 99 * 1024, 89),
+    90: H100,
+    100: Card(148, 227 * 1024, 100),
+}
 
 
 def empty(*shape, dtype=torch.float32):
@@ -57,7 +64,8 @@ def batches():
         tokens, sequences = decodes + chunks * length, decodes + chunks
         sizes = (tokens, tokens, tokens, sequences + 1, sequences, sequences)
         fields = [empty(shift + size, dtype=torch.int32)[shift:] for size in sizes]
-        yield Batch(*fields, (empty(257, 512, dtype=torch.int32),), decodes, length)
+        feeds = Feeds(range(sequences), [shift] * sequences, [1] * decodes + [length] * chunks)
+        yield Batch(*fields, (empty(257, 512, dtype=torch.int32),), decodes, feeds)
 
 
 def dense(kernels, batch, hidden, inner, activation):
@@ -109,6 +117,15 @@ def latent(kernels, batch, heads, kv="", arena=False):
     op = LatentOp(0, 0, heads, 512, 0.1, empty(8192, 64))
     store = kernels.latent_store(1, 9, 64, 576, storage(kv, arena))
     kernels.latent_attention(queries, fresh, op, store, batch)
+
+
+def expanded(kernels, batch, heads, plain=128, value=128, kv=""):
+    widths, dtype = (heads * (plain + 64), 576), kernels.dtype
+    queries, fresh = (empty(len(batch.positions), width, dtype=dtype) for width in widths)
+    op = LatentOp(0, 0, heads, 512, 0.1, empty(8192, 64))
+    weights = empty(heads, 512, plain, dtype=dtype), empty(heads, value, 512, dtype=dtype)
+    store = kernels.latent_store(1, 9, 64, 576, storage(kv, False))
+    kernels.expanded_attention(queries, fresh, op, Expansion(*weights), store, batch)
 
 
 def coded(code, group=2**16, scale=torch.bfloat16, zeros=False, act_order=False, narrow=False):
@@ -166,6 +183,23 @@ def delta(kernels, batch):
     kernels.gated_delta(*inputs, op, store, batch)
 
 
+def sampling(kernels, batch, vocab=128256):
+    count, ints = len(batch.rows), partial(empty, 256, dtype=torch.int64)
+    held = ints().int(), ints(), ints(8), empty(256, 1), empty(256, 3, dtype=torch.float64)
+    samplers, rows = Samplers(*held, empty(vocab, dtype=torch.int32)), ints()[:count]
+    for dtype, ranks in ((kernels.dtype, 1), (torch.float32, 1), (kernels.dtype, 4)):
+        logits = empty(count, vocab // ranks, dtype=dtype)
+        own = scan(logits, 0, vocab // ranks, rows, samplers)
+        for moves in (True, False, empty(count, dtype=torch.bool)):
+            pick(
+                logits,
+                rows,
+                samplers,
+                Scanned(torch.stack([own.stretches] * ranks), own.peaks),
+                moves,
+            )
+
+
 DEEPSEEK_ROUTE = RouteOp(8, "sigmoid", True, 2.5, empty(256), 8, 4, 2)
 LLAMA = partial(attention, heads=32, kv_heads=8, dim=128, rotary=128)
 GEMMA = partial(attention, heads=8, kv_heads=4, dim=256, rotary=256, norm=True, arena=True)
@@ -181,9 +215,11 @@ LAYERS = {
     "odd attention": lambda *step: attention(*step, 6, 2, 80, 40, 16, 1024, True, **EVERY_OPTION),
     "other norms": norms,
     "deepseek-v3 latent, int8": partial(latent, heads=16, kv="int8"),
+    "deepseek-v3 expanded, int8": partial(expanded, heads=16, kv="int8"),
     "deepseek-v3 experts": lambda *step: experts(*step, 256, 7168, 256, DEEPSEEK_ROUTE),
     "qwen3.5 delta": delta,
     "llama-8b adapters": low_rank,
+    "sampling": sampling,
     "weights of int4, act-order": partial(
         product, matrix=coded("int4", 128, zeros=True, act_order=True)
     ),
@@ -209,6 +245,7 @@ MORE_LAYERS = {
     "smollm2 attention, int8": lambda *step: attention(*step, 9, 3, 64, 64, kv="int8"),
     "deepseek-v3 latent, 16 bits": partial(latent, heads=16),
     "deepseek-v3 latent, one rank, fp8": partial(latent, heads=128, kv="fp8"),
+    "glm-4.7-flash expanded": partial(expanded, heads=20, plain=192, value=256),
     "qwen3 experts": lambda *step: experts(*step, 128, 2048, 768, RouteOp(8, normalize=True)),
     "odd experts": lambda *step: experts(*step, 6, 72, 11, RouteOp(2)),
     "gpt-oss experts, 16 bits": partial(GPT_OSS, activation="swiglu_oai"),
@@ -237,9 +274,10 @@ def describe(kernel):
     return {
         "kernel": kernel.name,
         "shared": kernel.metadata.shared,
+        "tensor_memory": kernel.metadata.tmem_size or 0,
         "registers": registers,
         "spilled": spilled,
-        "products": sorted(set(re.findall(r"\b(wgmma|mma)\.(?:mma_async|sync)", ptx))),
+        "products": sorted(set(re.findall(r"\b(wgmma|mma|tcgen05)\.(?:mma_async|sync|mma)", ptx))),
         # Of the loads that are pipelined: how many move so many bytes for each thread, and the
         # buffers that each tile of keys or values has.
         "copies": Counter(int(size, 0) for size in copies),
@@ -255,6 +293,7 @@ def main():
     parser.add_argument("--capability", type=int, choices=CARDS, default=90)
     parser.add_argument("--dtype", default="bfloat16")
     parser.add_argument("--all", action="store_true")
+    parser.add_argument("--brief", action="store_true", help="only two of the batches")
     parser.add_argument("--only", nargs="+", default=[""], help="parts of the layers' names")
     parser.add_argument("--kernels", nargs="+", default=[""], help="parts of the kernels' names")
     options = parser.parse_args()
@@ -281,7 +320,7 @@ def main():
         if not any(part in name for part in options.only):
             continue
         compiled.clear()
-        for batch in batches():
+        for batch in [*batches()][3:5] if options.brief else batches():
             layer(kernels, batch)
         for kernel in compiled.values():
             print(json.dumps({"layer": name, **describe(kernel)}), flush=True)

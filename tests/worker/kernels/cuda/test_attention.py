@@ -6,7 +6,8 @@ import torch
 from kvmesh.worker.kernels.arena import ALIGN, Cells
 from kvmesh.worker.kernels.cuda import tiling
 from kvmesh.worker.kernels.interface import LatentOp, Storage
-from tests.support.gpu import DEVICE, H100, assert_close, make_batch
+from tests.support.gpu import DEVICE, H100, assert_close
+from tests.support.models import make_batch
 from tests.worker.kernels.cuda.caches import Case, attention_op, latent_op, rope_table, strided
 
 # (tokens cached, new tokens): decodes at and around block edges, then chunks cold and resumed.

@@ -1,4 +1,4 @@
-"""What the interpreter hides: that the kernels compile for an H100, fit it, and compile once."""
+"""What the interpreter hides: that the kernels compile for each card, fit it, and compile once."""
 
 import json
 import pkgutil
@@ -11,8 +11,9 @@ from pathlib import Path
 import pytest
 from triton.runtime.jit import JITFunction
 
+from kvmesh.worker import sampling
 from kvmesh.worker.kernels import cuda
-from tests.support.gpu import H100
+from tests.worker.kernels.cuda.compile_all import CARDS
 
 ATTENTION = {"_prefill_kernel", "_shared_kernel", "_decode_kernel"}
 
@@ -30,16 +31,23 @@ def compiled():
 
 
 @pytest.mark.slow
-def test_every_kernel_compiles_and_fits(compiled):
+@pytest.mark.parametrize("capability", CARDS)
+def test_every_kernel_compiles_and_fits(compiled, capability):
+    if capability != 90:
+        compiled = compile_all("--capability", str(capability), "--brief")
     written = {
         name
-        for module in pkgutil.iter_modules(cuda.__path__, f"{cuda.__name__}.")
+        for package in (cuda, sampling)
+        for module in pkgutil.iter_modules(package.__path__, f"{package.__name__}.")
         for name, value in vars(import_module(module.name)).items()
         if isinstance(value, JITFunction) and name.endswith("_kernel")
     }
     assert {entry["kernel"] for entry in compiled} == written
     for entry in compiled:
-        assert entry["shared"] <= H100.shared_bytes, entry
+        assert entry["shared"] <= CARDS[capability].shared_bytes, entry
+        assert entry["tensor_memory"] <= 512, entry  # Blackwell's columns
+        if "attention, fp8" in entry["layer"] and entry["kernel"] in {*ATTENTION, "_rotate_kernel"}:
+            assert entry["converts_e4m3"] == (capability >= 89), entry
 
 
 @pytest.mark.slow
@@ -51,6 +59,9 @@ def test_batches_of_other_sizes_compile_nothing_new(compiled):
     # batches, the int4 matrix is widened instead.
     assert counts.pop(("weights of int4, act-order", "_coded_kernel")) == 3
     assert counts.pop(("weights of fp8 in blocks", "_coded_kernel")) == 4
+    # Whole rows in two types, and a rank's share of them.
+    assert counts.pop(("sampling", "_scan_kernel")) == 2
+    assert counts.pop(("sampling", "_pick_kernel")) == 3
     assert set(counts.values()) == {1}
 
 
@@ -67,6 +78,7 @@ def test_quantised_weights_are_loaded_ahead_and_widened_in_registers(compiled):
 @pytest.mark.slow
 def test_attention_loads_keys_ahead_in_wide_vectors_and_spills_nothing(compiled):
     entries = [entry for entry in compiled if entry["kernel"] in ATTENTION]
+    entries = [entry for entry in entries if "expanded" not in entry["layer"]]  # the latent's again
     assert len(entries) == 4 * len(ATTENTION)
     for entry in entries:
         moved = {int(size): int(size) * count for size, count in entry["copies"].items()}
@@ -77,6 +89,9 @@ def test_attention_loads_keys_ahead_in_wide_vectors_and_spills_nothing(compiled)
 
 
 @pytest.mark.slow
-def test_fp8_compiles_for_a_card_that_cannot_convert_it():
-    entries = compile_all("--capability", "80", "--only", "fp8", "--kernels", "rotate", "decode")
-    assert [entry["converts_e4m3"] for entry in entries] == [False, False]
+def test_prompts_take_tensor_cores_in_deltanet_and_on_expanded_keys(compiled):
+    names = "_solve_kernel", "_walk_kernel", "_expanded_kernel"
+    entries = [entry for entry in compiled if entry["kernel"] in names]
+    assert len(entries) == 3
+    for entry in entries:
+        assert entry["products"] and entry["spilled"] == 0, entry

@@ -2,7 +2,8 @@ import pytest
 import torch
 
 from kvmesh.worker.kernels.interface import DeltaOp, Storage
-from tests.support.gpu import DEVICE, assert_close, make_batch
+from tests.support.gpu import DEVICE, assert_close
+from tests.support.models import make_batch
 from tests.worker.kernels.cuda.caches import scattered
 
 
@@ -28,8 +29,11 @@ RINGS = (
     ],
 )
 
+# Chunks of several tiles: whole ones, and with a last of 1 token and of 31. No decode.
+TILES = PLAIN[0], [(0, 0, 32), (1, 9, 33), (3, 0, 63)]
 
-@pytest.mark.parametrize("step", [PLAIN, RINGS], ids=["plain", "rings"])
+
+@pytest.mark.parametrize("step", [PLAIN, RINGS, TILES], ids=["plain", "rings", "tiles"])
 @pytest.mark.parametrize(
     ("key_heads", "group", "key_dim", "value_dim", "width", "arena"),
     [(2, 2, 12, 8, 4, True), (1, 3, 16, 20, 2, False)],
@@ -59,4 +63,22 @@ def test_gated_delta(kernels, reference, key_heads, group, key_dim, value_dim, w
     assert_close(kernels.gated_delta(qkv, a, b, op, store, batch), expected)
     (conv, state), (expected_conv, expected_state) = store.read(slots), expected_store.read(slots)
     assert torch.equal(conv, expected_conv)
-    assert_close(state, expected_state)
+    # A real card's TF32 has the digits of float16. The interpreter's has all.
+    assert_close(state, expected_state, kernels.dtype if state.is_cuda else None)
+
+
+@pytest.mark.parametrize("dtype", [torch.float16])
+def test_a_repeated_key_that_never_decays_stays_exact(kernels, reference):
+    """Each update then cancels the last, and powers of a tile's matrix would be enormous."""
+    taps, stays = torch.ones(48, 2, device=DEVICE), torch.full((1,), -20.0, device=DEVICE)
+    op = DeltaOp(0, 0, 1, 1, 16, 16, taps, stays, stays)
+    qkv = torch.cat([random(1, 32).expand(70, -1), random(70, 16)], 1).half()
+    gates = torch.full((70, 1), 8.0, device=DEVICE).half()
+    batch = make_batch([(0, 0, 70)], (torch.tensor([[1], [0]], dtype=torch.int32, device=DEVICE),))
+    actual, expected = (
+        each.gated_delta(
+            qkv, gates, gates, op, each.recurrent_store(1, 2, 1, (48, 1), (1, 16, 16)), batch
+        )
+        for each in (kernels, reference)
+    )
+    assert_close(actual, expected)

@@ -3,7 +3,8 @@ import dataclasses
 import pytest
 import torch
 
-from kvmesh.worker.kernels.interface import Among, Batch, RouteOp
+from kvmesh.worker.kernels.batch import Batch
+from kvmesh.worker.kernels.interface import Among, RouteOp
 from tests.support.gpu import DEVICE, assert_close
 
 ROUTES = [

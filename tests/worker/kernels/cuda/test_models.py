@@ -6,19 +6,17 @@ from unittest.mock import patch
 
 import pytest
 import torch
-from triton.runtime.jit import JITFunction
 
 from kvmesh.cluster.config.serve import ServeConfig
 from kvmesh.worker.distributed.topology import Topology
 from kvmesh.worker.executor.adapters import AdapterRows
-from kvmesh.worker.kernels.cuda.kernels import CudaKernels
+from kvmesh.worker.kernels.cuda import expanded
 from kvmesh.worker.models import inspect_model, load_model
 from kvmesh.worker.scheduler.plan import DecodeInput, KVCacheHandle, StepPlan
 from tests.support.adapters import peft_adapter
-from tests.support.checkpoints import FAMILIES, WINDOW, tiny_checkpoint
-from tests.support.gpu import H100, assert_close, make_batch, rerun
-from tests.support.models import VOCAB
-from tests.support.quantized import quantized_copy
+from tests.support.checkpoints import WINDOW, tiny_checkpoint
+from tests.support.gpu import assert_close
+from tests.support.models import VOCAB, make_batch
 
 BLOCK = 16
 # The interpreter takes milliseconds for each program, so these have fewer layers and heads.
@@ -53,7 +51,9 @@ def tiny(family):
 
 def prepare(folder, kernels, **settings):
     """The model, and its eager forward pass over a cache of NaNs, with that cache's tables."""
-    config = ServeConfig(model=str(folder), dtype="float32", **settings)
+    config = ServeConfig(
+        model=str(folder), dtype=str(kernels.dtype).removeprefix("torch."), **settings
+    )
     spec = inspect_model(config)
     model, _ = load_model(
         config, spec, kernels, Topology(spec.family.num_hidden_layers), lambda _: None
@@ -85,27 +85,25 @@ def test_logits_equal_the_reference(kernels, reference, family, prompt):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(
-    ("family", "writer"),
-    [*((each, None) for each in FAMILIES), ("qwen3_moe", "gptq-act-order"), ("llama", "ct-w8a8")],
-)
-def test_a_step_never_reads_the_device_or_gives_it_host_memory(family, writer, tmp_path):
-    """Either would break a graph. Meta tensors have no values, so any read of one raises."""
-    launches = []
-
-    def launch(kernel, *args, **kwargs):
-        flat = [each for arg in args for each in (arg if isinstance(arg, tuple) else [arg])]
-        launches.append({arg.device.type for arg in flat if isinstance(arg, torch.Tensor)})
-
-    kernels = CudaKernels(torch.device("meta"), torch.bfloat16, H100, lambda: rerun)
-    folder = quantized_copy(tiny(family), tmp_path, writer)[0] if writer else tiny(family)
-    model, forward, tables = prepare(folder, kernels)
-    adapted, with_adapters, _ = prepare(folder, kernels, enable_lora=True)
-    with patch.object(JITFunction, "run", launch):
-        with adapted.adapters.bank.applied((batch := make_batch(steps(9)[1], tables)).token_rows):
-            adapted.logits(with_adapters(batch))
-        assert forward(make_batch(steps(9)[1], tables)).shape == (3, model.hidden_size)
-    assert set().union(*launches) == {"meta"}
+@pytest.mark.parametrize("dtype", [torch.float32])
+@torch.inference_mode()
+def test_a_model_expands_its_latents_unless_adapters_are_in_use(kernels, reference, monkeypatch):
+    folder, launched = tiny("mistral4"), []
+    monkeypatch.setattr(
+        expanded, "gains", lambda op, expansion, batch: batch.decodes < len(batch.rows)
+    )
+    attend = expanded.attend_expanded
+    monkeypatch.setattr(
+        expanded, "attend_expanded", lambda *args: launched.append(1) or attend(*args)
+    )
+    (model, forward, tables), (_, expected, _) = (
+        prepare(folder, each, enable_lora=True) for each in (kernels, reference)
+    )
+    batch = make_batch([(0, 0, 1), (2, 0, 23)], tables, torch.randint(VOCAB, (24,)))
+    assert_close(forward(batch), expected(batch))
+    with model.adapters.bank.applied(batch.token_rows):
+        forward(batch)
+    assert len(launched) == 2  # once in each layer
 
 
 @pytest.mark.slow

@@ -14,7 +14,8 @@ from kvmesh.worker.kernels.cuda import prefix_plan, tiling
 from kvmesh.worker.kernels.cuda.softmax import Layer, shape_of
 from kvmesh.worker.kernels.interface import Temperature
 from kvmesh.worker.kernels.reference import TorchKernels
-from tests.support.gpu import DEVICE, H100, assert_close, cuda_kernels, make_batch
+from tests.support.gpu import DEVICE, H100, assert_close, cuda_kernels
+from tests.support.models import make_batch
 from tests.worker.kernels.cuda.caches import LAYER, Case, attention_op, bytes_of, latent_op
 
 HALF = pytest.mark.parametrize("dtype", [torch.float16])

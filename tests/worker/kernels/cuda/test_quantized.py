@@ -6,6 +6,7 @@ import pytest
 import torch
 
 from kvmesh.worker.kernels.cuda import choices, inputs, lookup, products
+from kvmesh.worker.kernels.cuda.plain import PlainKernels
 from kvmesh.worker.kernels.interface import Among
 from kvmesh.worker.kernels.quantized import BITS, Quantized, paired, stacked
 from kvmesh.worker.kernels.reference import TorchKernels
@@ -233,3 +234,27 @@ def test_packed_weights_stay_small(kernels, form):
     weight = matrix(form, 64, 2048)
     held = sum(each.nbytes for each in kernels.pack(weight).tensors if each is not None)
     assert held <= 1.04 * weight.nbytes
+
+
+@every_type
+@pytest.mark.parametrize("form", FORMS)
+def test_plain_torch_reads_the_packed_weights(kernels, form, monkeypatch):
+    monkeypatch.setattr("kvmesh.worker.kernels.reference.products.WIDENED_AT_ONCE", 10_000)
+    weight, bias = matrix(form, 72, 200), torch.randn(72)
+    gates = stacked([matrix(form, 8, 200) for _ in range(5)])
+    downs = stacked([matrix(form, 200, 8) for _ in range(5)])
+    ids = torch.tensor([3, 0, 74, 75], dtype=torch.int32, device=DEVICE)
+    chosen, shares = ids.new_tensor([[4, 1], [1, 0], [3, 4]]), torch.rand(3, 2, device=DEVICE)
+
+    def results(packer, runner, x):
+        stacks = packer.pack_experts(gates, gates, downs)
+        return (
+            runner.linear(x, packer.pack(weight, bias)),
+            runner.embed(ids, packer.pack(weight), 3),
+            runner.experts(x, stacks, chosen, shares, "silu"),
+        )
+
+    exact, x = TorchKernels(DEVICE, torch.float32), strided(3, 200, kernels.dtype)
+    found = results(kernels, PlainKernels(DEVICE, kernels.dtype), x)
+    for actual, expected in zip(found, results(exact, exact, x.float()), strict=True):
+        assert_close(actual, expected.to(x.dtype))
