@@ -1,4 +1,4 @@
-"""Checks kvmesh on this host's GPU, then measures it there, within ten minutes.
+"""Checks and measures kvmesh on this host's GPU: what tells the most first, for ten minutes.
 
 Every stage is a process with a deadline: it gives its GPU memory back, and a failure or a hang
 costs only its own results. The exit status is 1 if a stage failed or ran out of time. A speed that
@@ -24,6 +24,7 @@ from benchmarks.gpu.table import speed_table
 
 _ROOT = Path(__file__).parents[2]
 _KERNEL_TESTS = ("prefixes", "narrow", "delta", "experts", "quantized", "models", "rowwise")
+_KERNEL_TESTS += ("expanded", "low_rank", "self_check")
 # Attention's tests compile the most, so each type has a stage. These are pytest's `-k`.
 _ATTENTION_TESTS = {
     "float32": "float32",
@@ -37,17 +38,22 @@ _CHECKS = (
     "checks.two_groups",
     "speculation.same_text",
 )
-# In this order, each with the card to itself.
-_ALONE = (
-    "speed.card",
-    "speed.engine",
+# In this order, each with the card to itself. The engine's start checks its kernels, so the first
+# few tell the most, and come before the other checks.
+_FIRST = ("speed.card", "speed.engine", "features.fp8_weights")
+_LAST = (
+    "checks.two_ranks",
+    "features.int4_weights",
+    "features.int8_kv",
+    "speculation.speed",
+    "features.overlap",
+    "features.adapters",
+    "speed.gateway",
+    "speed.host_tier",
+    "checks.sleep",
     "attention.decode",
     "products.quantized",
-    "speculation.speed",
-    "speed.int8_engine",
-    "speed.host_tier",
-    "speed.gateway",
-    "checks.two_ranks",
+    "features.fp8_kv",
     "speed.peer",
 )
 _MOST_OF_THE_TIME = 0.4  # that one stage, or all those that run together, may take
@@ -133,8 +139,8 @@ def main() -> int:
     ]
     others = [tests(name, name) for name in _KERNEL_TESTS]
     together = list(filter(wanted, [*attention, *map(own, _CHECKS), *others]))
-    alone = list(filter(wanted, map(own, _ALONE)))
-    if not together + alone:
+    first, last = (list(filter(wanted, map(own, names))) for names in (_FIRST, _LAST))
+    if not first + together + last:
         parser.error(f"no stage's name holds {' or '.join(options.only)}")
 
     deadline = time.monotonic() + 60 * options.minutes
@@ -143,11 +149,12 @@ def main() -> int:
         most = 60 * options.minutes * _MOST_OF_THE_TIME
         return stage.run(folder, min(most, deadline - time.monotonic()))
 
+    passed = [run(stage) for stage in first]
     # The checks mostly wait for Triton's compiler, on one core each.
     with ThreadPoolExecutor(max(1, (psutil.cpu_count() or 1) // 2)) as pool:
-        passed = list(pool.map(run, together))
-    passed += [run(stage) for stage in alone]
-    report = _report(plan, together + alone)
+        passed += pool.map(run, together)
+    passed += [run(stage) for stage in last]
+    report = _report(plan, first + together + last)
     (folder / "report.md").write_text(report + "\n")
     print(f"\n{report}\n\nLogs and samples are in {folder}")
     return 0 if all(passed) else 1

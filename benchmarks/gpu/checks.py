@@ -1,6 +1,7 @@
 """Correctness on the device: logits, graphs, two groups on one card, and ranks on two cards."""
 
 import math
+import time
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 
@@ -129,3 +130,22 @@ def two_ranks(plan: Plan) -> Findings:
     words = f"float32 logprobs of {len(gaps)} tokens differ by at most {max(gaps):.1e}"
     require(math.isfinite(sum(gaps)) and max(gaps) < 1e-3, words)
     yield name, words
+
+
+def sleep(plan: Plan) -> Findings:
+    """Waking loads the weights and records the graphs again, as an update does."""
+
+    def free() -> int:
+        return torch.cuda.mem_get_info()[0] if plan.device == "cuda" else 0
+
+    (prompt,), before = random_prompts(plan, 1, plan.context, seed=5), free()
+    with running_server(*plan.flags(kv_cache_tokens=16 * plan.context)) as server:
+        text = server.complete(prompt).text
+        server.http.post("/sleep").raise_for_status()
+        kept, began = (before - free()) / 2**30, time.perf_counter()
+        server.http.post("/wake_up").raise_for_status()
+        seconds = time.perf_counter() - began
+        require(server.complete(prompt).text == text, "the text changed with a sleep")
+    words = f"{kept:.1f} GiB stay in use, and waking takes {seconds:.1f} s"
+    require(kept < 2, words)
+    yield "sleep", words

@@ -8,7 +8,7 @@ import numpy as np
 from benchmarks.gpu.plan import Plan, require
 
 Prompts = list[list[int]]
-# Runs the prompts at once, greedily, for that many tokens each. Returns how many each one got.
+# Runs the prompts at once, for that many tokens each. Returns how many each one got.
 Generate = Callable[[Prompts, int], list[int]]
 
 

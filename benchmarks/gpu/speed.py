@@ -3,9 +3,10 @@
 import asyncio
 import json
 import time
-import uuid
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from functools import partial
+from itertools import cycle
 from typing import Any
 
 import aiohttp
@@ -20,8 +21,8 @@ from benchmarks.gpu.loads import (
     seconds,
 )
 from benchmarks.gpu.plan import Findings, Plan, require
-from kvmesh.cluster.protocol.request import GenerateRequest, SamplingParams
-from tests.support.groups import running_group
+from tests.support.adapters import under
+from tests.support.groups import request, running_group
 from tests.support.server import running_server
 
 
@@ -48,9 +49,14 @@ def card(plan: Plan) -> Findings:
     yield "matrix rate", rates(lambda: torch.mm(source[0], source[1].T, out=target[0]), 2 * side**3)
 
 
-def _on_group(group: Any, prompts: Prompts, tokens: int) -> list[int]:
-    sampling = SamplingParams(max_tokens=tokens, temperature=0)
-    requests = [GenerateRequest(uuid.uuid4().hex, prompt, sampling) for prompt in prompts]
+def on_group(
+    group: Any, prompts: Prompts, tokens: int, adapters: Sequence[Any] = (None,), **sampling: Any
+) -> list[int]:
+    """Greedy unless told otherwise. The prompts take the adapters in turn."""
+    requests = [
+        under(adapter, request(prompt, tokens, seed=n, **sampling))
+        for n, (prompt, adapter) in enumerate(zip(prompts, cycle(adapters)))
+    ]
     return [len(choices[0].tokens) for choices in group.generate(requests)]
 
 
@@ -66,19 +72,30 @@ def _pool(plan: Plan) -> dict[str, int]:
     return {"kv_cache_tokens": tokens, "max_model_len": plan.prefill + 1}
 
 
+@contextmanager
+def engine_with(plan: Plan, depth: int = 2, **settings: object) -> Iterator[Any]:
+    """If a kernel failed its self-check, the stage is measured all the same, and then fails."""
+    config = plan.config(
+        **_pool(plan), speculative_config={"num_speculative_tokens": 0}, **settings
+    )
+    with running_group(config, processes=True, depth=depth) as group:
+        yield group
+    kernels, faults = group.info.kernels, group.info.kernel_faults
+    tuned = kernels.startswith("Triton") and not faults
+    require(plan.device == "cpu" or tuned, f"it ran on {kernels}: {faults}")
+
+
 def engine(plan: Plan) -> Findings:
-    with running_group(plan.config(**_pool(plan)), processes=True) as group:
-        kernels = group.info.kernels
-        require(plan.device == "cpu" or kernels.startswith("Triton"), f"it runs on {kernels}")
-        generate = partial(_on_group, group)
+    began = time.perf_counter()
+    with engine_with(plan) as group:
+        yield "first start", f"{time.perf_counter() - began:.0f} s, on {group.info.kernels}"
+        generate = partial(on_group, group)
         yield from _three_loads(plan, "engine", generate, plan.repeats)
+        sample = partial(generate, temperature=0.7, top_p=0.9)
+        for name, users in (("single", 1), ("batch", plan.users)):
+            yield f"engine sampled {name}", decode_rates(plan, sample, users, plan.repeats)
         rates = decode_rates(plan, generate, plan.users, plan.repeats, plan.shared_context)
-        yield "engine shared", rates
-
-
-def int8_engine(plan: Plan) -> Findings:
-    with running_group(plan.config(kv_cache_dtype="int8", **_pool(plan)), processes=True) as group:
-        yield "engine int8", decode_rates(plan, partial(_on_group, group), plan.users, plan.repeats)
+        yield "engine shared batch", rates
 
 
 def host_tier(plan: Plan) -> Findings:
@@ -87,7 +104,7 @@ def host_tier(plan: Plan) -> Findings:
     config = plan.config(kv_cache_tokens=pool, host_cache=4 * pool * plan.shape.kv_bytes)
     prompts = random_prompts(plan, 3, plan.restored, seed=4)
     with running_group(config, processes=True) as group:
-        generate = partial(_on_group, group)
+        generate = partial(on_group, group)
         # Later prompts also pay for moving their predecessor out, as restored ones do.
         yield "recompute", [seconds(generate, [prompt], 1) for prompt in prompts][1:]
         samples = [seconds(generate, [[*prompt, 1]], 1) for prompt in prompts[:2]]
@@ -100,8 +117,8 @@ async def _over_http(url: str, prompts: Prompts, tokens: int) -> list[int]:
     body = {"max_tokens": tokens, "temperature": 0, "ignore_eos": True, "stream": True}
 
     async def complete(session: aiohttp.ClientSession, prompt: list[int]) -> int:
-        request = body | {"prompt": prompt, "stream_options": {"include_usage": True}}
-        async with session.post(f"{url}/v1/completions", json=request) as response:
+        asked = body | {"prompt": prompt, "stream_options": {"include_usage": True}}
+        async with session.post(f"{url}/v1/completions", json=asked) as response:
             text = await response.text()
         require(response.ok and '"completion_tokens"' in text, text[-500:])
         last = text[text.rindex("data: {") :].partition("\n")[0].removeprefix("data: ")

@@ -44,11 +44,15 @@ def speed_table(plan: Plan, samples: Mapping[str, list[float]]) -> str:
         share = ratio(f"engine {name}", limit, cost)
         return Row(load, ours, "tokens/s", theirs, share, goal, f"the {limit}")
 
-    def beside_batch(name: str, load: str, goal: float) -> Row:
-        gain = ratio(f"engine {name}", "engine batch")
-        return Row(
-            load, samples.get(f"engine {name}", []), "tokens/s", [], gain, goal, "plain decode"
-        )
+    def beside(name: str, users: str, load: str, goal: float) -> Row:
+        ours = f"engine {name} {users}"
+        gain = ratio(ours, f"engine {users}")
+        return Row(load, samples.get(ours, []), "tokens/s", [], gain, goal, "plain decode")
+
+    def overlap_row(users: str) -> Row:
+        without = f"engine no overlap {users}"
+        load, gain = "the same, with one step in flight", ratio(f"engine {users}", without)
+        return Row(load, samples.get(without, []), "tokens/s", [], gain, 1.05, "that, with two")
 
     def attention_row(
         name: str, load: str, to_goal: float | None, goal: float, yardstick: str
@@ -78,10 +82,20 @@ def speed_table(plan: Plan, samples: Mapping[str, list[float]]) -> str:
     single, batch = (shape.decode_bytes(count, context) / count for count in (1, users))
     operations = shape.prefill_operations(prefill) / prefill
     rows = [
-        engine_row("single", "decode, 1 user", "bandwidth", single, 0.75),
-        engine_row("batch", f"decode, {users} users at {context:,}", "bandwidth", batch, 0.7),
-        beside_batch("int8", "the same, with int8 KV", 1.3),
-        beside_batch("shared", f"the same, with {plan.shared_context:,} tokens shared", 1.3),
+        engine_row("single", "decode, 1 user", "bandwidth", single, 0.85),
+        beside("sampled", "single", "the same, with temperature and top-p", 0.97),
+        beside("fp8 weights", "single", "the same, with fp8 weights", 1.6),
+        beside("int4 weights", "single", "the same, with int4 weights", 2.2),
+        overlap_row("single"),
+        engine_row("batch", f"decode, {users} users at {context:,}", "bandwidth", batch, 0.8),
+        beside("sampled", "batch", "the same, with temperature and top-p", 0.97),
+        beside("fp8 weights", "batch", "the same, with fp8 weights", 1.0),
+        beside("int4 weights", "batch", "the same, with int4 weights", 1.0),
+        beside("int8 kv", "batch", "the same, with int8 KV", 1.3),
+        beside("fp8 kv", "batch", "the same, with fp8 KV", 1.3),
+        beside("shared", "batch", f"the same, with {plan.shared_context:,} tokens shared", 1.3),
+        beside("adapters", "batch", "the same, on 8 adapters of rank 16", 0.85),
+        overlap_row("batch"),
         *(speculation_row("ngram", n, "nothing repeats", 0.95) for n in plan.speculating_users),
         *(
             speculation_row("predicted", n, "every draft right", 2.5 if n == 1 else 1.0)
@@ -97,7 +111,7 @@ def speed_table(plan: Plan, samples: Mapping[str, list[float]]) -> str:
             5,
             "the speed with none",
         ),
-        engine_row("prefill", f"prefill of {prefill:,}", "matrix rate", operations, 0.65),
+        engine_row("prefill", f"prefill of {prefill:,}", "matrix rate", operations, 0.7),
         *(product_row(code, 1, 2.5 if code.endswith("4") else 1.5) for code in WEIGHTS),
         *(product_row(code, prefill, 0.9 if code.endswith("4") else 1.2) for code in WEIGHTS),
         Row(

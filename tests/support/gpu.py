@@ -110,7 +110,7 @@ def interpreted():
     with ExitStack() as stack:
         stack.enter_context(patch.object(builder, "options", options))
         stack.enter_context(patch.object(tl, "inline_asm_elementwise", ptx.elementwise))
-        stack.enter_context(patch.multiple(builder, **bfloat16.operations(builder)))
+        stack.enter_context(patch.multiple(builder, create=True, **bfloat16.operations(builder)))
         stack.enter_context(patch.object(JITFunction, "run", launch))
         stack.enter_context(patch.object(JITFunction, "__call__", call))
         # A launch patches only `tl`, but tl.sum and its like are written against `tl.core`.

@@ -64,6 +64,8 @@ def run(gpu, settings):
         wait_until(lambda: not gpu.unmatched(), timeout=20, interval=0.01)
         with group.client() as client:
             client.until(lambda: True)
+        for rank in group.ranks:
+            rank.expect_end()
         return {
             "kernels": group.info.kernels,
             "replays": gpu.counts.pop("replays", 0) - started["replays"],

@@ -36,8 +36,9 @@ KV_TYPES = cycle(["auto", "int8", "fp8"])
 TUNED = {
     **{
         f"{name} {writer}": (name, {"kv_cache_dtype": next(KV_TYPES), "WRITER": writer})
-        for name, writer in zip_longest(FAMILIES, WRITERS)
+        for name, writer in zip_longest([name for name in FAMILIES if name != "gpt2"], WRITERS)
     },
+    "gpt2": ("gpt2", {}),
     **{f"{name} on load": ("llama", {"quantization": name}) for name in ("int8", "int4", "fp8")},
     "float32": ("qwen3_next", {"dtype": "float32"}),
     "float16": ("deepseek_v3", {"dtype": "float16"}),

@@ -19,9 +19,9 @@ from kvmesh.worker.distributed.placement import RankPlacement
 from kvmesh.worker.kernels.select import select_kernels
 from kvmesh.worker.transfer.storage import RankStorage
 from kvmesh.worker.transfer.tiers import host_pages
-from tests.support.engine import tiny_config
+from tests.support.engine import tiny_config, tokens
 from tests.support.groups import running_group
-from tests.support.models import CPU, random_tokens
+from tests.support.models import CPU
 from tests.support.server import wait_until
 
 CUDA = torch.device("cuda", 0)
@@ -102,12 +102,14 @@ def test_a_group_serves_from_its_host_tier_while_that_is_pinned(monkeypatch, ref
     monkeypatch.setattr(
         RankStorage, "pin_in_background", lambda own: setattr(own, "pinned", True) or begin(own)
     )
-    prompts, size = [random_tokens(200, seed) for seed in range(3)], 2**25
+    prompts, size = [tokens(seed, 200) for seed in range(3)], 2**25
     with running_group(tiny_config(kv_cache_tokens=256, block_size=16, host_cache=size)) as group:
         first = [group.run(prompt, 3).tokens for prompt in prompts]
         assert [group.run(prompt, 3).tokens for prompt in prompts] == first
         assert sum(pinned.values()) < size / 2
-        wait_until(lambda: group.load().counters.host_hit_tokens > 0, timeout=30)
+        with group.client() as client:
+            client.until(lambda: True)
+            assert client.load.counters.host_hit_tokens > 0
         going_on.release(10_000)
         wait_until(lambda: len(pinned) == refused_from or sum(pinned.values()) >= 0.95 * size)
         ranges = sorted(pinned.copy().items())

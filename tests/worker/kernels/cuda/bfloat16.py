@@ -35,4 +35,7 @@ def operations(builder):
     def dot(left, right, *rest):
         return create_dot(_wide(left), _wide(right), *rest)
 
-    return {"binary_op": binary, "cast_impl": cast, "create_dot": dot}
+    def constant(value):
+        return _rounded(builder.get_fp32(value))
+
+    return {"binary_op": binary, "cast_impl": cast, "create_dot": dot, "get_bf16": constant}

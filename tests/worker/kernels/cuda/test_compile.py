@@ -42,6 +42,8 @@ def test_every_kernel_compiles_and_fits(compiled, capability):
         for name, value in vars(import_module(module.name)).items()
         if isinstance(value, JITFunction) and name.endswith("_kernel")
     }
+    if capability < 89:  # inputs are never rounded to FP8 there
+        compiled += compile_all("--capability", "80", "--brief", "--all", "--only", "int8 by")
     assert {entry["kernel"] for entry in compiled} == written
     for entry in compiled:
         assert entry["shared"] <= CARDS[capability].shared_bytes, entry
@@ -62,6 +64,8 @@ def test_batches_of_other_sizes_compile_nothing_new(compiled):
     # Whole rows in two types, and a rank's share of them.
     assert counts.pop(("sampling", "_scan_kernel")) == 2
     assert counts.pop(("sampling", "_pick_kernel")) == 3
+    # For chunks it only stores, and for decodes it turns the queries too.
+    assert counts.pop(("deepseek-v3 expanded, int8", "_rotate_kernel")) == 2
     assert set(counts.values()) == {1}
 
 

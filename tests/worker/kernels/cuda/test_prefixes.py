@@ -71,7 +71,7 @@ def plan_for(paths, team, programs, least_saved=0):
         table[row, : len(path)] = torch.tensor(held)
     chunks = [(row, len(path) * 64 + 63 * (row % 2), 1) for row, path in enumerate(paths)]
     batch = make_batch(chunks, (table.to(DEVICE),))
-    shape = shape_of(Layer(1, 1, 16, 0, 64, 0, None), tiling.Tiles(team, 64, 16, 8, 1))
+    shape = shape_of(Layer(1, 1, 16, 0, 64, 0, None, False), tiling.Tiles(team, 64, 16, 8, 1))
     sharing = tiling.Sharing(1, team, programs, least_saved)
     plan = prefix_plan.make_plan(batch.tables[0], batch, shape, sharing)
     count, share = plan.totals.tolist()
@@ -292,8 +292,7 @@ def test_a_recorded_step_plans_once_and_follows_the_tables(kernels, plans):
         batch = make_batch([(row, 6 * 64 + 2, 1) for row in rows], whole.tables)
         assert_close(replayed(batch), forward(batch, reference))
         assert plans[-1].totals[0] == runs
-    # A real graph is run once and recorded once. Its stand-in runs for every step.
-    assert len(plans) == (2 if DEVICE.type == "cuda" else 4)
+    assert len(plans) == (2 if DEVICE.type == "cuda" else 1)  # a real graph is run once beforehand
 
 
 @HALF
