@@ -84,9 +84,9 @@ def _score(symbol, token):
 class _Text:
     """What the device knows of a sequence, which may run ahead of what is committed."""
 
-    def __init__(self, request, choice):
-        self.tokens, self._choice = list(request.prompt), choice
-        self.symbols = symbols(request.cache_key, request.prompt)
+    def __init__(self, request, choice, output):
+        self.tokens, self._choice = [*request.prompt, *output], choice
+        self.symbols = symbols(request.cache_key, self.tokens)
 
     def sample(self):
         self.tokens.append(token := (self.symbols[-1] + self._choice) % VOCABULARY)
@@ -141,11 +141,12 @@ class SymbolicGroup:
         seconds=lambda plan: 0.0,
         warm_up=None,
         adapter_slots=0,
+        clock=None,
     ):
         lanes = (*MODELS[model], *DRAFT_MODELS.get(draft_model, ()), HIDDEN_LANE)
         self._own, self._late = range(len(MODELS[model])), range(len(MODELS[model]), len(lanes) - 1)
         self.layout = CacheLayout(CacheFormat("weights", BLOCK), lanes, 1)
-        self.clock = VirtualClock()
+        self.clock = clock or VirtualClock()
         costs = (2, 3, 1, 2)[: len(lanes) - 1] if len(lanes) > 2 else (1,)
         sizes = (PoolSize(costs, count * sum(costs), count) for count in (blocks, host))
         self.cache = BlockCache(self.layout, *sizes, 2 * disk, self.clock, self._late)
@@ -164,13 +165,15 @@ class SymbolicGroup:
             drafting,
             Meter(self.clock, warm_up),
         )
+        self._add, self.scheduler.add = self.scheduler.add, self._note_added
+        self.pull = None  # takes each fetch from a peer, if it has any
         self.counters = self.cache.counters
         self.results = defaultdict(Result)  # by sequence
         self.plans = []
         self.stalled = False  # no background work ends
         self._random = random.Random(seed)
         self._failures, self._seconds = failures, seconds
-        self._memory = {Tier.DEVICE: {}, Tier.HOST: {}, Tier.DISK: {}}  # [lane, slot] -> symbols
+        self.memory = {Tier.DEVICE: {}, Tier.HOST: {}, Tier.DISK: {}}  # [lane, slot] -> symbols
         self._owners = {Tier.DEVICE: {}, Tier.HOST: {}}  # page -> lane, slot
         self._pages = {Tier.DEVICE: {}, Tier.HOST: {}}  # [lane, slot] -> pages
         self._tables = defaultdict(dict)
@@ -180,10 +183,17 @@ class SymbolicGroup:
         self._launched, self._done = deque(), deque()
 
     def submit(self, request, deadline=None):
-        seqs = self.scheduler.add(request, {choice: [] for choice in range(request.n)}, deadline)
-        for seq in seqs:
-            self._seqs[seq.seq_id] = seq
+        return self.scheduler.add(request, {choice: [] for choice in range(request.n)}, deadline)
+
+    def _note_added(self, *request):
+        seqs = self._add(*request)
+        self._seqs |= {seq.seq_id: seq for seq in seqs}
         return seqs
+
+    def take_background(self):
+        """For a caller that runs the plans itself. Each action returns any report of its own."""
+        actions, self._background = self._background, []
+        return actions
 
     def cancel(self, seq):
         self.scheduler.end(seq, Finish.CANCELLED)
@@ -225,7 +235,7 @@ class SymbolicGroup:
         in_flight = len(self._launched) + len(self._done)
         commits = in_flight and (plan is None or in_flight == self.scheduler.limits.depth)
         while self._launched and ((commits and not self._done) or self._random.random() < 0.3):
-            self._done.append(self._run(self._launched.popleft()))
+            self._done.append(self.run_plan(self._launched.popleft()))
         if not commits:
             return bool(in_flight)
         result, written = self._done.popleft()
@@ -282,11 +292,12 @@ class SymbolicGroup:
         self._adapters[load.slot] = load.adapter.digest
         return Report(adapter=AdapterLoaded(load.slot))
 
-    def _run(self, plan):
+    def run_plan(self, plan):
         self.clock.now += self._seconds(plan)
         for new in plan.added:
             for each in new.seqs:
-                self._texts[each.seq_id] = _Text(self._seqs[each.seq_id].request, each.choice)
+                request = self._seqs[each.seq_id].request
+                self._texts[each.seq_id] = _Text(request, each.choice, each.output)
         for each in plan.work.catch_ups:
             text, end = self._row_texts[each.row], each.start + len(each.tokens) // 4
             assert each.tokens == pack_tokens(text.tokens[each.start : end])
@@ -307,7 +318,7 @@ class SymbolicGroup:
         return result, written
 
     def _move(self, work):
-        device, host, disk = self._memory.values()
+        device, host, disk = self.memory.values()
         for op in work.exports:
             if isinstance(op, Demote):
                 self._remap(Tier.HOST, op.lane, op.host_slot, op.host_pages)
@@ -315,7 +326,7 @@ class SymbolicGroup:
             else:
                 block = op.block
                 disk[block.lane, block.span.hash] = dict(
-                    self._memory[block.tier][block.lane, block.slot]
+                    self.memory[block.tier][block.lane, block.slot]
                 )
                 found = Report(saves=1, found=[(block.span, block.lane)])
                 self._background.append(lambda found=found: found)
@@ -328,17 +339,18 @@ class SymbolicGroup:
         for fetch in work.fetches:
             for block, target in zip(fetch.blocks, fetch.targets, strict=True):
                 device[block.lane, target] = {}
-            self._background.append(lambda fetch=fetch: self._fetch(fetch))
+            self._background.append(partial(self.pull if fetch.lender else self._fetch, fetch))
+        self._background += [partial(Report, job=sweep.job) for sweep in work.sweeps]
 
     def _remap(self, tier, lane, slot, pages):
         """Whatever had one of these pages is lost, and so is what the slot had before."""
         if lane == len(self.layout.lanes) - 1:
             return
         self._pages[tier][lane, slot] = pages
-        self._memory[tier].pop((lane, slot), None)
+        self.memory[tier].pop((lane, slot), None)
         for page in pages:
             if (owner := self._owners[tier].get(page)) and page in self._pages[tier][owner]:
-                self._memory[tier].pop(owner, None)
+                self.memory[tier].pop(owner, None)
             self._owners[tier][page] = lane, slot
 
     def _check_pages(self, lane, slot):
@@ -355,12 +367,12 @@ class SymbolicGroup:
                 report.lost.append((block.span.hash, block.lane))
             else:
                 self._check_pages(block.lane, target)
-                self._memory[Tier.DEVICE][block.lane, target] = dict(self._memory[block.tier][key])
+                self.memory[Tier.DEVICE][block.lane, target] = dict(self.memory[block.tier][key])
         return report
 
     def _layers(self, lanes, row, start, truth, state, drafts=0):
         """Compute from `start` to the end of `truth` in some lanes. Returns the blocks written."""
-        device, end, written = self._memory[Tier.DEVICE], len(truth), set()
+        device, end, written = self.memory[Tier.DEVICE], len(truth), set()
         for lane in lanes:
             rule = self.layout.lanes[lane]
             if rule.kind is LaneKind.STATE:
@@ -382,7 +394,7 @@ class SymbolicGroup:
         return written
 
     def _compute(self, step, result):
-        device, meta, start = self._memory[Tier.DEVICE], step.metadata, step.kv_cache.length
+        device, meta, start = self.memory[Tier.DEVICE], step.metadata, step.kv_cache.length
         text, end = self._texts[meta.seq_id], start + len(step.input_ids)
         assert list(step.position_ids) == list(range(start, end))
         row, sure = step.kv_cache.row, end - meta.drafts
