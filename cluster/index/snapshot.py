@@ -17,6 +17,7 @@ from kvmesh.cluster.cache.identity import CacheRepresentation, Tier
 from kvmesh.cluster.cache.layout import CacheLayout, Lane, LaneKind
 from kvmesh.cluster.index.records import GroupSpans, pack_record
 from kvmesh.cluster.protocol.messages import Place, SpanRecord
+from kvmesh.cluster.protocol.wire import UNDECODABLE
 
 FORMAT = "kvmesh-index"
 VERSION = 2
@@ -82,7 +83,7 @@ def decode_snapshot(data: bytes) -> list[GroupSpans]:
     """Read either encoding."""
     header = _decode(data, _StoredHeader)
     if header.format != FORMAT:
-        raise SnapshotError(f"not an index snapshot: its format is {header.format!r}")
+        raise SnapshotError(f"not an index snapshot: its format is {header.format!r:.80}")
     if not 1 <= header.version <= VERSION:
         raise SnapshotError(
             f"the index snapshot has version {header.version}, and this kvmesh reads versions "
@@ -100,8 +101,8 @@ def _decode(data: bytes, shape: type[T]) -> T:
         if text.startswith(b"{"):
             return msgspec.json.decode(text, type=shape)
         return msgspec.msgpack.decode(data, type=shape)
-    except (msgspec.DecodeError, UnicodeDecodeError) as error:
-        raise SnapshotError(f"not an index snapshot, or a damaged one: {error}") from error
+    except UNDECODABLE as error:
+        raise SnapshotError(f"not an index snapshot, or a damaged one: {error!s:.200}") from error
 
 
 def _checksum(groups: list[_StoredGroup]) -> int:

@@ -84,6 +84,8 @@ class AdapterConfig(BaseModel):
         except ValidationError as error:
             fault = error.errors()[0]
             raise StartupError(f"its {fault['loc'][0]} is invalid: {fault['msg']}") from None
+        except (OverflowError, RecursionError) as error:  # `re` raises these too
+            raise StartupError(f"one of its patterns is invalid: {error}") from None
 
     def rank_of(self, module: str) -> int:
         return int(_first_match(self.rank_pattern, module, self.r))

@@ -183,7 +183,7 @@ def read_json(path: Path) -> dict[str, Any]:
     """One of a model's JSON files."""
     try:
         content = json.loads(path.read_bytes())
-    except (OSError, ValueError) as error:
+    except (OSError, ValueError, RecursionError) as error:
         raise StartupError(f"cannot read {path}: {error}") from error
     if not isinstance(content, dict):
         raise StartupError(f"{path} must hold a JSON object")

@@ -8,6 +8,7 @@ T = TypeVar("T")
 
 _HEADER = 4
 MAX_FRAME = 2**31
+UNDECODABLE = (msgspec.DecodeError, UnicodeDecodeError, RecursionError)  # what a decoder raises
 
 
 class WireError(Exception):
@@ -44,5 +45,5 @@ class FrameReader(Generic[T]):
         del buffer[: _HEADER + size]
         try:
             return self._decoder.decode(body)
-        except msgspec.DecodeError as error:
+        except UNDECODABLE as error:
             raise WireError(str(error)) from error

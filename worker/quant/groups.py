@@ -14,6 +14,7 @@ from torch import Tensor
 from kvmesh.worker.kernels.quantized import BITS, GROUP_UNIT, Code, Quantized, paired
 from kvmesh.worker.quant.request import StoredMatrix, covering, fields
 
+_LARGEST_GROUP = 2**30  # as good as any that is larger, and it fits the kernels' integers
 _GROUP_BYTES = 3  # about what a scale and a zero take
 
 
@@ -29,7 +30,8 @@ class Groups:
     @classmethod
     def in_order(cls, inputs: range, width: int, size: int | None) -> "Groups":
         """With no `size`, all `width` inputs are one group."""
-        return cls(inputs, size or width, -(-width // (size or width)))
+        size = min(size or width, _LARGEST_GROUP)
+        return cls(inputs, size, -(-width // size))
 
     def by_index(self, matrix: StoredMatrix, key: str, width: int, required: bool) -> "Groups":
         """As the tensor `key` assigns them, if there is one."""

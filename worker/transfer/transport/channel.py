@@ -15,7 +15,7 @@ from typing import Any, TypeVar, cast
 import msgspec
 
 from kvmesh.cluster.protocol.messages import PROTOCOL_VERSION
-from kvmesh.cluster.protocol.wire import WireError, frame
+from kvmesh.cluster.protocol.wire import UNDECODABLE, WireError, frame
 from kvmesh.worker.transfer.transport.messages import Greeting, Message, Refusal
 
 T = TypeVar("T")
@@ -77,7 +77,7 @@ class Channel:
             body += self._take(min(size - len(body), _PIECE), deadline)
         try:
             message = _DECODER.decode(body)
-        except msgspec.DecodeError as error:
+        except UNDECODABLE as error:
             raise WireError(str(error)) from error
         if isinstance(message, Refusal):
             raise Refused(f"{message.reason!r:.300}")

@@ -102,7 +102,7 @@ def read_header(descriptor: int, offset: int) -> Header:
         ]
         total = size + max(tensor.data_offsets[1] for tensor in tensors)
         return Header(_piece(metadata, total), metadata, tensors, size)
-    except (msgspec.DecodeError, KeyError, ValueError) as error:
+    except (msgspec.DecodeError, KeyError, ValueError, RecursionError) as error:
         raise DamagedPiece(f"its header is broken: {error!r:.200}") from error
 
 
