@@ -12,6 +12,7 @@ from contextvars import ContextVar
 from datetime import datetime
 from logging.handlers import RotatingFileHandler
 from pathlib import Path
+from time import monotonic
 
 from kvmesh.cluster.config.group import GroupSettings
 
@@ -22,6 +23,7 @@ LOG_LINE = r'^(\{"time"|\d{4}-\d\d-\d\d\S* ?\S* +[A-Z]+ +kvmesh)'
 
 _FILE_BYTES = 2**27
 _OLDER_FILES = 4
+_SELDOM_SECONDS = 600.0
 _STANDARD_FIELDS = frozenset(vars(logging.makeLogRecord({}))) | {"message", "asctime"}
 
 
@@ -34,13 +36,41 @@ def configure_logging(config: GroupSettings, file: Path | None = None) -> None:
     handlers: list[logging.Handler] = [logging.StreamHandler(sys.__stderr__)]
     if file is not None:
         file.parent.mkdir(parents=True, exist_ok=True)
-        handlers.append(RotatingFileHandler(file, "a", _FILE_BYTES, _OLDER_FILES, "utf-8"))
+        handlers.append(_LogFile(file, "a", _FILE_BYTES, _OLDER_FILES, "utf-8"))
     for handler in handlers:
         handler.setFormatter(JsonFormatter() if config.log_format == "json" else TextFormatter())
     logger = logging.getLogger("kvmesh")
     logger.handlers = handlers
     logger.propagate = False
     logger.setLevel(config.log_level.upper())
+
+
+class Seldom:
+    """For a fault that lasts, and would be met again with each block or request."""
+
+    def __init__(self, log: logging.Logger) -> None:
+        self._log = log
+        self._said_at: dict[tuple[str, str], float] = {}
+
+    def warning(self, message: str, *args: object, kind: str = "") -> None:
+        """Unless it gave this `message` and `kind` in the last ten minutes, with any `args`."""
+        now = monotonic()
+        self._said_at = {k: at for k, at in self._said_at.items() if now - at <= _SELDOM_SECONDS}
+        if (message, kind) not in self._said_at:
+            self._said_at = self._said_at | {(message, kind): now}  # other threads may be reading
+            self._log.warning(message, *args)
+
+
+class _LogFile(RotatingFileHandler):
+    _failed = False
+
+    def handleError(self, record: logging.LogRecord) -> None:
+        """Or a full disk would add a traceback to every line on standard error."""
+        if not self._failed:
+            self._failed = True
+            logging.getLogger("kvmesh").warning(
+                "%s cannot be written, and will lack lines: %s", self.baseFilename, sys.exception()
+            )
 
 
 class TextFormatter(logging.Formatter):

@@ -1,12 +1,15 @@
+import logging
 import signal
 
 import pytest
 import torch
 
 from kvmesh.cluster.config.serve import ServeConfig
+from kvmesh.cluster.logs import Seldom
 from kvmesh.cluster.model_files.checkpoint import fetch_metadata, fetch_weights
+from kvmesh.worker.transfer import faults
 
-_START_RAY = ("tests/e2e/", "examples/", "tests/test_examples.py")
+_START_RAY = ("tests/e2e/", "examples/", "tests/test_examples.py", "tests/release/test_manual.py")
 
 
 @pytest.hookimpl(tryfirst=True)
@@ -30,6 +33,12 @@ def default_model():
     folder = fetch_metadata(config)
     fetch_weights(config, folder, print)
     return folder
+
+
+@pytest.fixture(autouse=True)
+def nothing_said_yet(monkeypatch):
+    """Ranks that are threads share what a process has warned of."""
+    monkeypatch.setattr(faults, "log", Seldom(logging.getLogger("kvmesh.cache")))
 
 
 @pytest.fixture(scope="session", autouse=True)

@@ -12,6 +12,7 @@ from contextlib import contextmanager
 
 from torch import Tensor
 
+from kvmesh.cluster.logs import Seldom
 from kvmesh.worker.cache.work import Fetch, Report
 from kvmesh.worker.transfer.storage import RankStorage
 from kvmesh.worker.transfer.tiers.shard import Place
@@ -76,6 +77,7 @@ class Arrivals:
 
     def __init__(self) -> None:
         self._open: set[Arrival] = set()
+        self._log = Seldom(log)
         self._closed = threading.Event()
         threading.Thread(target=self._watch, name="kvmesh-arrivals", daemon=True).start()
 
@@ -89,7 +91,7 @@ class Arrivals:
         while not self._closed.wait(_WATCH_SECONDS):
             for arrival in self._open.copy():
                 if not arrival.ended and arrival.deadline < time.monotonic():
-                    log.warning("a fetch of blocks took too long, and is given up")
+                    self._log.warning("a fetch of blocks took too long, and is given up")
                     arrival.end()
                 if arrival.ended:
                     self._open.discard(arrival)

@@ -1,10 +1,13 @@
 """Any block can be computed again, so a fault in a transfer is logged and never ends the group."""
 
 import logging
+import re
 from collections.abc import Callable
 from typing import Any
 
-log = logging.getLogger("kvmesh.cache")
+from kvmesh.cluster.logs import Seldom
+
+log = Seldom(logging.getLogger("kvmesh.cache"))
 
 
 def attempt(what: str, action: Callable[..., object], *args: Any) -> bool:
@@ -12,6 +15,6 @@ def attempt(what: str, action: Callable[..., object], *args: Any) -> bool:
     try:
         action(*args)
     except BaseException as error:  # a panic in a Rust library is no `Exception`
-        log.warning("%s failed: %r", what, error)
+        log.warning("%s failed: %r", what, error, kind=what + re.sub(r"\d+", "", repr(error)))
         return False
     return True

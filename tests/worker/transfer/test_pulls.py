@@ -4,6 +4,7 @@ import os
 import signal
 import threading
 import time
+from collections import Counter
 
 import msgspec
 import pytest
@@ -16,6 +17,7 @@ from kvmesh.worker.cache import meter
 from kvmesh.worker.executor.executor import Executor
 from kvmesh.worker.transfer.peers.protocol import Borrow, GiveBack, Loan, encode
 from kvmesh.worker.transfer.supplier import Supplier
+from kvmesh.worker.transfer.transport.channel import Channel
 from tests.support.engine import B, assert_like_transformers, tiny_config, tokens
 from tests.support.groups import in_thread, request, running_group
 
@@ -130,6 +132,26 @@ def test_a_pull_that_stalls_or_fails_falls_back_to_computing(rank, how, monkeypa
             client.until(lambda: client.load.counters.failed_transfers)
         assert (result.cached_tokens, wait_for_rest(b).load.counters.failed_transfers) == (0, 1)
     assert_like_transformers(tiny_config().model, PROMPT, result)
+
+
+def test_a_peer_that_sends_slowly_costs_only_its_pulls_and_is_told_of_once(monkeypatch, caplog):
+    def trickle(channel, message, deadline, payload=(), send=Channel.send):
+        send(channel, message, deadline)
+        for byte in b"".join(payload):
+            time.sleep(0.01)
+            channel._socket.send(bytes([byte]))
+
+    monkeypatch.setattr(meter, "PATIENCE_SECONDS", 0.3)
+    monkeypatch.setattr(Channel, "send", trickle)
+    first, second = pair()
+    with first as a, second as b:
+        for prompt in (tokens(seed, 5 * B) for seed in range(3)):
+            expected, result = a.run(prompt, 3), b.run(prompt, 3, pull_from="a")
+            assert (result.tokens, result.cached_tokens) == (expected.tokens, 0)
+        with b.client() as client:
+            client.until(lambda: client.load.counters.failed_transfers == 3)
+    said = Counter(record.message for record in caplog.records if record.levelname == "WARNING")
+    assert set(said.values()) == {1}, said
 
 
 def test_what_was_read_under_a_lapsed_loan_is_thrown_away(monkeypatch):

@@ -14,6 +14,7 @@ from typing import Any, Protocol, TypeVar, cast
 import msgspec
 
 from kvmesh.cluster.cache.hashing import HASH_BYTES, TOKEN_BYTES
+from kvmesh.cluster.logs import Seldom
 from kvmesh.worker.cache.blocks import BlockCache
 from kvmesh.worker.cache.meter import Source
 from kvmesh.worker.cache.work import BlockRef, Lender
@@ -52,6 +53,7 @@ class Borrowing:
         self._now = cache.clock.monotonic
         self._inbox = inbox
         self._peers = peers
+        self._log = Seldom(log)
 
     def ask(
         self, peer: str, request: PeerRequest, answer: type[T] | Any, timeout: float
@@ -61,7 +63,7 @@ class Borrowing:
             reply = self._peers.call(peer, encode(request), max(timeout, 0.01))
             return cast(T, msgspec.msgpack.decode(reply, type=answer))
         except Exception as error:  # whatever it is, the blocks can be computed
-            log.warning("group %s did not answer: %r", peer, error)
+            self._log.warning("group %s did not answer: %r", peer, error, kind=peer)
             return None
 
     def begin_pull(

@@ -67,7 +67,7 @@ class IndexDamaged(OSError):
 @contextmanager
 def locked(path: Path, shared: bool = False, seconds: float = _LOCK_SECONDS) -> Iterator[None]:
     """Raises `TimeoutError` if others hold it for that long."""
-    descriptor = os.open(path, os.O_RDWR | os.O_CREAT, 0o600)
+    descriptor = os.open(path, (os.O_RDONLY if shared else os.O_RDWR) | os.O_CREAT, 0o600)
     try:
         began, kind = time.monotonic(), fcntl.LOCK_SH if shared else fcntl.LOCK_EX
         while True:

@@ -24,6 +24,8 @@ _SPARE_BYTES, _SPARE_SHARE = 2**30, 0.05  # the smaller of these stays free on t
 _MOST_YIELDED = 0.1  # of what the folder holds, to another program that fills its disk
 _OPENING_SECONDS = 1.0
 _SPANS_A_TURN = 128
+# These may pass, and must not keep a group from replacing a lost one. Others mean a wrong path.
+_DISK_FAULTS = (errno.ENOSPC, errno.EDQUOT, errno.EROFS, errno.EIO)
 
 
 class CacheFolder:
@@ -37,14 +39,18 @@ class CacheFolder:
         self.store_id = secrets.token_hex(8)
         self._chores: Generator[bool, None, None] | None = None
         self._opening = True
-        with self.database.locking():
-            self.store_id = self._identify()
-        deadline = time.monotonic() + _OPENING_SECONDS
         try:
+            with self.database.locking():
+                self.store_id = self._identify()
+        except OSError as error:
+            if error.errno not in _DISK_FAULTS:
+                raise
+            with suppress(OSError):
+                self.store_id = self._identify()  # one that is there can still be read
+        deadline = time.monotonic() + _OPENING_SECONDS
+        with suppress(OSError):  # the next turn of the upkeep meets it again, and tells of it
             while self.tend() and time.monotonic() < deadline:
                 pass
-        except OSError as error:
-            log.warning("the disk cache cannot be brought up to date yet: %s", error)
         self._opening = False
 
     def tend(self) -> bool:
@@ -125,6 +131,6 @@ class CacheFolder:
             new.write_text(json.dumps({"version": VERSION, "store_id": store_id}))
             new.replace(path)
         except OSError as error:
-            if error.errno not in (errno.ENOSPC, errno.EDQUOT):  # there may be room later
+            if error.errno not in _DISK_FAULTS:
                 raise
         return store_id

@@ -1,7 +1,6 @@
 """The disk tier, as one rank sees it: it saves and reads its own heads and layers of blocks."""
 
 import logging
-import math
 import os
 import time
 from collections import deque
@@ -14,6 +13,7 @@ from torch import Tensor
 
 from kvmesh.cluster.cache.key import CacheScope
 from kvmesh.cluster.cache.layout import LaneKind
+from kvmesh.cluster.logs import Seldom
 from kvmesh.worker.cache.work import BlockRef, Report, SpanInfo
 from kvmesh.worker.transfer.tiers.disk import header, names, piece, rows
 from kvmesh.worker.transfer.tiers.disk.cover import Take, assemble, layers_in, receipt
@@ -27,7 +27,7 @@ from kvmesh.worker.transfer.tiers.shard import CacheShard
 
 log = logging.getLogger("kvmesh.cache")
 
-_WARNING_SECONDS = 600.0
+_UNWRITABLE = "blocks are not being written to the disk cache: %s"
 
 
 class DiskTier:
@@ -50,7 +50,7 @@ class DiskTier:
         name = ",".join(map(rows.extent_text, self._own))
         self._writer = Writer(folder, self._shelf, name, lambda *of: bool(self._assemble(*of)))
         self._read: deque[bytes] = deque()  # spans whose use the index has yet to hear of
-        self._warned_at = -math.inf
+        self._log = Seldom(log)
 
     def save(self, blocks: Sequence[tuple[BlockRef, Sequence[Tensor]]]) -> None:
         """Each with one slot's parts, on the host, or with none for a `receipt`."""
@@ -58,7 +58,7 @@ class DiskTier:
             self._note_reads()
             saved = self._writer.write([self._encode(*each) for each in blocks])
         except OSError as error:
-            self._warn("blocks are not being written to the disk cache", error)
+            self._log.warning(_UNWRITABLE, error)
             self._report(Report(refused=[(block.span.hash, block.lane) for block, _ in blocks]))
         else:
             self._report(Report(found=[(each.span, each.lane) for each in saved]))
@@ -93,12 +93,15 @@ class DiskTier:
             self._note_reads()
             return self._folder.tend()
         except OSError as error:
-            self._warn("the disk cache cannot be kept up", error)
+            self._log.warning(_UNWRITABLE, error)
             return False
 
     def close(self) -> None:
         self._folder.close()
-        self._note_reads()
+        try:
+            self._note_reads()
+        except OSError as error:
+            self._log.warning(_UNWRITABLE, error)
 
     def _assemble(self, lane: int, pieces: tuple[Extent, ...]) -> dict[int, list[Take]] | None:
         return assemble(self._own[lane], pieces, self._shard.layout.lanes[lane].layers)
@@ -191,15 +194,10 @@ class DiskTier:
                 else:
                     ledger.drop([found])
         except OSError as failure:
-            self._warn("the disk cache cannot be kept up", failure)
+            self._log.warning(_UNWRITABLE, failure)
         log.warning("skipped a block of %s in the disk cache: %s", place.file, error)
 
     def _note_reads(self) -> None:
         if spans := [self._read.popleft() for _ in range(len(self._read))]:
             with self._folder.database.locking(), changing(self._folder.database) as ledger:
                 ledger.touch(ledger.shelf(self._shelf), spans, time.time())
-
-    def _warn(self, what: str, error: OSError) -> None:
-        if time.monotonic() - self._warned_at > _WARNING_SECONDS:
-            self._warned_at = time.monotonic()
-            log.warning("%s: %s", what, error)
