@@ -66,8 +66,10 @@ class Traffic:
 
     async def open_loop(self, rate: float, seconds: float) -> float:
         meter, due = asyncio.create_task(self._tokens_a_second(seconds)), time.monotonic()
+        # Not until the meter ends: its own requests wait behind a backlog that this load feeds.
+        end = due + seconds * (1 + WARM_UP_SHARE)
         async with asyncio.TaskGroup() as requests:
-            while not meter.done():
+            while due < end:
                 requests.create_task(self.request())
                 due += self._chance.expovariate(rate)
                 await asyncio.sleep(due - time.monotonic())

@@ -32,9 +32,6 @@ from kvmesh.serve.statuses import is_deleted
 log = logging.getLogger(__name__)
 
 
-_LAST_WORDS_SECONDS = 10.0  # a drain outlasts the groups', so that their last tokens get out
-
-
 def with_serve_address(config: ServeConfig) -> ServeConfig:
     """Where Serve really listens, which decides whether /admin may be open without a key."""
     host, port = serve_http_address()
@@ -95,9 +92,7 @@ class GatewayReplica(HandleMethods):
         self._asgi = self._gateway.app
         await self._gateway.start()
         if listener is not None:
-            self._http = DirectHttp(
-                self._gateway.app, listener, config.drain_timeout + _LAST_WORDS_SECONDS
-            )
+            self._http = DirectHttp(self._gateway.app, listener, config.drain_timeout)
         gc.freeze()  # or each full collection would pause every stream to walk Ray's modules
 
     def __serve_build_asgi_app__(self) -> Any:

@@ -3,6 +3,7 @@
 import asyncio
 from codecs import BOM_UTF8
 from collections.abc import Callable, Iterator, Mapping
+from contextlib import suppress
 from typing import Annotated, Any, ClassVar, TypeVar
 
 import msgspec
@@ -17,6 +18,7 @@ T = TypeVar("T")
 Model = TypeVar("Model", bound=BaseModel)
 
 _TO_NORMALISE = frozenset({float, type(None)})
+_SLICE = 2**15
 _HINT = "A hint, which is accepted and has no effect."
 Hint = Annotated[Any, Field(description=_HINT)]
 
@@ -77,6 +79,17 @@ def missing(param: str) -> RequestError:
 def items(most: int, least: int = 0) -> Any:
     """Bounds for a list. A million bad items must not cost a million errors."""
     return Field(min_length=least or None, max_length=most, fail_fast=True)
+
+
+def in_slices(value: object, validate: Callable[[object], list[T]]) -> list[T]:
+    """Wraps a long list's validator, which holds the interpreter lock until it returns."""
+    if isinstance(value, list) and _SLICE < len(value) <= limits.TOKENIZED:
+        with suppress(ValidationError):  # it is raised again below, with the right index
+            whole = []
+            for start in range(0, len(value), _SLICE):
+                whole += validate(value[start : start + _SLICE])
+            return whole
+    return validate(value)
 
 
 async def off_loop_if(large: bool, work: Callable[..., T], *args: Any) -> T:

@@ -3,18 +3,18 @@
 from collections.abc import Mapping
 from typing import Annotated, Any, ClassVar
 
-from pydantic import BeforeValidator, Field
+from pydantic import BeforeValidator, Field, WrapValidator
 
 from kvmesh.cluster.cache.key import CacheKey
 from kvmesh.cluster.config.serve import MOST_LOGPROBS
 from kvmesh.router.http import limits
-from kvmesh.router.http.body import Body, Hint, items
+from kvmesh.router.http.body import Body, Hint, in_slices, items
 from kvmesh.router.pipeline.constraints import ConstraintFields
 from kvmesh.router.text.conversation import JsonObject
 from kvmesh.router.text.tokenizer import Side
 
 TokenId = Annotated[int, Field(ge=0, lt=2**31)]
-TokenIds = Annotated[list[TokenId], items(limits.TOKENIZED)]
+TokenIds = Annotated[list[TokenId], items(limits.TOKENIZED), WrapValidator(in_slices)]
 Count = Annotated[int, Field(ge=0, lt=2**63)]
 Priority = Annotated[int, Field(ge=-(2**31), lt=2**31, description="Lower runs sooner.")]
 TopLogprobs = Annotated[int, Field(ge=0, le=MOST_LOGPROBS)]

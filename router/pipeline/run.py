@@ -127,6 +127,8 @@ class Run:
 
     async def start(self, backend: Backend) -> None:
         for request in self.plan.requests:
+            if self.prompts:
+                await asyncio.sleep(0)  # or other streams would wait until all are routed
             generation = await backend.generate(request, admitted=bool(self.prompts))
             indexes = range(self._unfinished, self._unfinished + request.n)
             choices = [

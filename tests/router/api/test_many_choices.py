@@ -4,11 +4,14 @@ import asyncio
 
 import pytest
 from msgspec import msgpack
+from pydantic import TypeAdapter, ValidationError
 
 from kvmesh.cluster.cache import hashing
 from kvmesh.cluster.protocol.messages import Submit
 from kvmesh.cluster.protocol.wire import frame
 from kvmesh.router.api.openai.logprobs import TokenNamer
+from kvmesh.router.fleet.dispatcher import Dispatcher
+from kvmesh.router.pipeline.fields import TokenIds
 from kvmesh.router.text.detokenizer import Detokenizer
 from kvmesh.router.text.reply import Reply
 from tests.support.stage import HttpStage, until
@@ -80,3 +83,29 @@ def test_running_usage_does_not_visit_every_choice_for_every_chunk(toy, monkeypa
     assert [chunk["usage"]["completion_tokens"] for chunk in chunks] == list(range(1, 3 * N + 1))
     assert (last["usage"]["prompt_tokens"], last["usage"]["completion_tokens"]) == (500, 3 * N)
     assert 0 < sum(reads) <= 2 * len(chunks)
+
+
+async def test_the_loop_turns_between_the_prompts_of_one_request(monkeypatch):
+    turn, turns, start = 0, [], Dispatcher.start
+
+    async def count():
+        nonlocal turn
+        while True:
+            turn += 1
+            await asyncio.sleep(0)
+
+    monkeypatch.setattr(Dispatcher, "start", lambda *given: turns.append(turn) or start(*given))
+    async with HttpStage() as stage:
+        (await stage.add("only")).keep_stepping()
+        counting = asyncio.create_task(count())
+        reply = await stage.client.post(TEXT, json={"prompt": [[10]] * 50, "max_tokens": 1})
+        counting.cancel()
+    assert len(reply.json()["choices"]) == len(set(turns)) == 50
+
+
+def test_a_long_list_of_ids_is_checked_in_slices_with_the_same_outcome():
+    ids, adapter = [*range(100_000)], TypeAdapter(TokenIds)
+    assert adapter.validate_python(ids) == ids
+    with pytest.raises(ValidationError) as refusal:
+        adapter.validate_python([*ids, -1])
+    assert refusal.value.errors()[0]["loc"] == (100_000,)
