@@ -6,23 +6,25 @@
 FROM python:3.11-slim-bookworm
 
 # The compiler stays: Triton builds its launchers at run time. KubeRay's probes call wget, and the
-# cluster launcher copies files with rsync.
+# cluster launcher's head sets up workers with ssh and rsync.
 RUN apt-get update \
-    && apt-get install --yes --no-install-recommends g++ rsync wget \
+    && apt-get install --yes --no-install-recommends g++ openssh-client rsync wget \
     && rm -rf /var/lib/apt/lists/*
 
+# The launcher's head adds nodes with boto3.
 ARG EXTRAS=""
 RUN --mount=type=bind,target=/source \
     pip install --no-cache-dir --constraint /source/constraints.txt \
-        --config-settings build-dir=/tmp/build "/source${EXTRAS}" \
+        --config-settings build-dir=/tmp/build "/source${EXTRAS}" "boto3==1.*" \
     && rm -rf /tmp/build
 
-# Ray's tools expect this user.
+# Ray's tools expect this user, and the launcher reads HOME from the image.
 RUN useradd --create-home --uid 1000 ray
 USER 1000
 WORKDIR /home/ray
 
-ENV NVIDIA_DRIVER_CAPABILITIES=compute,utility \
+ENV HOME=/home/ray \
+    NVIDIA_DRIVER_CAPABILITIES=compute,utility \
     RAY_USAGE_STATS_ENABLED=0 \
     RAY_SERVE_ENABLE_HA_PROXY=1 \
     RAY_SERVE_THROUGHPUT_OPTIMIZED=1

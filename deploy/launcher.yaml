@@ -19,6 +19,8 @@ docker:
     - --ulimit nofile=65536:65536
     - --shm-size=8g
     - --env-file=/tmp/ray_tmp_mount/kvmesh/tmp/kvmesh.env  # where the host keeps the file below
+  worker_run_options:
+    - --env=NVIDIA_VISIBLE_DEVICES=all  # the launcher picks NVIDIA's runtime, but names no GPU
 
 # Lines such as KVMESH_API_KEY=..., KVMESH_ADMIN_KEY=... and HF_TOKEN=...; the file may be empty.
 file_mounts:
@@ -30,6 +32,9 @@ available_node_types:
     resources: {CPU: 0}
     node_config:
       InstanceType: m6i.2xlarge
+      # Ray's default has too old a driver. Name one of your region that has Docker, NVIDIA's
+      # container toolkit and driver 580 or later, such as AWS's Deep Learning Base GPU AMI (Ubuntu).
+      ImageId: &machine-image ami-00000000000000000
       BlockDeviceMappings:
         - DeviceName: /dev/sda1
           Ebs: {VolumeSize: 150}
@@ -40,11 +45,13 @@ available_node_types:
     resources: {}
     node_config:
       InstanceType: g6e.2xlarge
+      ImageId: *machine-image
       BlockDeviceMappings:
         - DeviceName: /dev/sda1
           Ebs: {VolumeSize: 300}
 
 setup_commands: []
+head_setup_commands: []
 
 head_start_ray_commands:
   - ray stop

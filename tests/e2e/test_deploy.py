@@ -1,8 +1,10 @@
 """The files in deploy/, checked as far as they can be without a cloud."""
 
+import re
 import subprocess
 import sys
 from pathlib import Path
+from unittest.mock import Mock
 
 import pytest
 import yaml
@@ -33,6 +35,7 @@ with running_nodes(env=image, head_cpus=2) as nodes:
     assert any(process.name() == "haproxy" for process in nodes.processes())
     server = Client("http://127.0.0.1:8000")
     wait_until(lambda: server.http.get("/health").status_code == 200)
+    assert "success" in server.http.get("/-/healthz").text  # as KubeRay probes a pod
     assert server.http.get("/v1/models").status_code == 401
     server.http.headers["x-api-key"] = "key"
     assert server.http.get("/admin/cluster").status_code == 403
@@ -105,5 +108,24 @@ def test_the_two_node_example_asks_for_a_node_for_each_stage():
 
 def test_the_launcher_accepts_its_config():
     from ray.autoscaler._private.util import prepare_config, validate_config  # noqa: TID251
+    from ray.autoscaler.sdk import get_docker_host_mount_location
 
-    validate_config(prepare_config(yaml.safe_load((ROOT / "deploy/launcher.yaml").read_text())))
+    config = prepare_config(yaml.safe_load((ROOT / "deploy/launcher.yaml").read_text()))
+    validate_config(config)
+    assert config["head_setup_commands"] == config["worker_setup_commands"] == []
+    (keys,), on_host = config["file_mounts"], get_docker_host_mount_location(config["cluster_name"])
+    assert f"--env-file={on_host}{keys}" in config["docker"]["run_options"]
+
+
+def test_the_image_has_the_programs_that_the_launchers_head_runs():
+    from ray.autoscaler._private.command_runner import SSHCommandRunner  # noqa: TID251
+
+    provider, process = Mock(), Mock()
+    provider.internal_ip.return_value = "worker"
+    auth = {"ssh_user": "ubuntu", "ssh_private_key": "key"}
+    runner = SSHCommandRunner("", "node", provider, auth, "kvmesh", process, True)
+    runner.run("uptime")
+    runner.run_rsync_up("from", "to")
+    programs = {call.args[0][0] for call in process.method_calls}
+    installed = re.search("apt-get install .*", (ROOT / "deploy/Dockerfile").read_text())[0].split()
+    assert programs == {"ssh", "rsync"} and {"openssh-client", "rsync"} <= set(installed)
