@@ -4,8 +4,10 @@
 reads its settings on import, so this module imports it only when a function is called.
 """
 
+import subprocess
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from functools import partial
 from pathlib import Path
 from typing import Any
 from unittest import mock
@@ -17,9 +19,12 @@ _CALL_SECONDS = 10.0
 def start_private_ray(folder: Path, **options: Any) -> None:
     """`ray.init` for a new cluster that has its files in `folder` and stays on loopback."""
     import ray
+    from ray._private import services
 
     hook = f"{__name__}.{keep_grpc_on_loopback.__name__}"
-    with without_head_services():
+    # A signal to the command's process group asks for a drain, which needs Ray alive.
+    apart = mock.patch.object(services, "ConsolePopen", partial(subprocess.Popen, process_group=0))
+    with without_head_services(), apart:
         ray.init(
             address="local",
             runtime_env={"worker_process_setup_hook": hook},

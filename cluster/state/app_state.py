@@ -91,6 +91,10 @@ def _key(name: str, role: Role) -> str:
     return name if role is Role.BOTH else f"{name}-{role}"
 
 
+def _agreed(deployment: str, name: str) -> str:
+    return f"agreed/{deployment}/{name}"
+
+
 class AppState:
     def __init__(self, app: str, part: str = "") -> None:
         """Each of an application's several models is a `part`, with a state of its own."""
@@ -144,33 +148,33 @@ class AppState:
 
     def agree(self, deployment: str, name: str, propose: Callable[[], str]) -> str:
         """One value for all of a deployment's processes: that of the first to propose one."""
-        key = f"agreed/{deployment}/{name}"
+        key = _agreed(deployment, name)
         while (value := self._get(key)) is None:
             self._put(key, propose().encode(), overwrite=False)
         return value.decode()
 
     def keep_tenants(self, deployment: str, tenants: bytes) -> None:
-        self._put(f"agreed/{deployment}/tenants", tenants)
+        self._put(_agreed(deployment, "tenants"), tenants)
 
     def tenants(self, deployment: str) -> bytes | None:
-        return self._get(f"agreed/{deployment}/tenants")
+        return self._get(_agreed(deployment, "tenants"))
 
     def orders(self, deployment: str) -> Orders:
-        data = self._get(f"agreed/{deployment}/orders")
+        data = self._get(_agreed(deployment, "orders"))
         return msgspec.msgpack.decode(data, type=Orders) if data else Orders()
 
     def give_orders(self, deployment: str, orders: Orders) -> None:
-        self._put(f"agreed/{deployment}/orders", msgspec.msgpack.encode(orders))
+        self._put(_agreed(deployment, "orders"), msgspec.msgpack.encode(orders))
 
     def note(self, deployment: str, name: str, value: str | None) -> None:
         """Replace a value of the kind that `agree` gives, or with None drop it."""
         if value is None:
-            self._delete(f"agreed/{deployment}/{name}")
+            self._delete(_agreed(deployment, name))
         else:
-            self._put(f"agreed/{deployment}/{name}", value.encode())
+            self._put(_agreed(deployment, name), value.encode())
 
     def noted(self, deployment: str, name: str) -> str | None:
-        data = self._get(f"agreed/{deployment}/{name}")
+        data = self._get(_agreed(deployment, name))
         return None if data is None else data.decode()
 
     def report_start_failure(

@@ -8,6 +8,7 @@ from kvmesh.cluster.config.adapters import AdapterName
 from kvmesh.cluster.errors import RequestError
 from kvmesh.cluster.model_files.adapter import Adapter
 from kvmesh.router.admin.notices import AdaptersChanged, Notices
+from kvmesh.router.backend import Superseded
 from kvmesh.router.hosting.host import ModelHost
 from kvmesh.router.http.body import Body, read_body
 from kvmesh.router.http.errors import head_is_away
@@ -44,8 +45,7 @@ class AdapterRoutes:
     async def load_lora_adapter(self, request: Request) -> Response:
         """Serve an adapter under a name. It answers once every gateway does."""
         body = await read_body(request, LoadAdapterRequest)
-        service = self._catalog.target(self._base_of(body).names[0]).service
-        adapter = await self._base_of(body).adapter_table.read(service, body.lora_path)
+        service, adapter = await self._read(body)
         await self._change(self._base_of(body), service, body.lora_name, adapter)
         return PlainTextResponse(f"Success: LoRA adapter '{body.lora_name}' added successfully.")
 
@@ -58,6 +58,17 @@ class AdapterRoutes:
             raise RequestError(message, param="lora_name", status=404, code="model_not_found")
         await self._change(host, host.service, name, None)
         return PlainTextResponse(f"Success: LoRA adapter '{name}' removed successfully.")
+
+    async def _read(self, body: LoadAdapterRequest) -> tuple[Service, Adapter]:
+        """If the model is updated meanwhile, it is tried on the new version."""
+        while True:
+            host = self._base_of(body)
+            service = self._catalog.target(host.names[0]).service
+            try:
+                return service, await host.adapter_table.read(service, body.lora_path)
+            except Superseded:
+                if self._catalog.target(host.names[0]).service is service:
+                    raise
 
     def _base_of(self, body: LoadAdapterRequest) -> ModelHost:
         """Raises unless the name is free there. That can change while an adapter is being read."""

@@ -20,6 +20,7 @@ from kvmesh.cluster.config.serve import ServeConfig
 from kvmesh.cluster.config.sizes import parse_size
 from kvmesh.cluster.model_files.checkpoint import fetch_metadata, fetch_weights
 from tests.support.checkpoints import tiny_checkpoint
+from tests.support.sdks import STREAMS, assert_breaks_and_is_cached
 from tests.support.server import Client, Server, alive, running_server, wait_until
 
 pytestmark = pytest.mark.slow
@@ -119,6 +120,27 @@ class TestTwoGroups:
         with ThreadPoolExecutor(4) as pool:
             assert list(pool.map(ask, range(4))) == [ask(seed) for seed in range(4)]
 
+    @pytest.mark.parametrize("sdk", STREAMS)
+    def test_a_stream_breaks_with_its_gateway_and_its_retry_is_a_hit(self, pair, sdk):
+        def gateways():
+            return {p.pid: p for p in pair.processes() if "".join(p.cmdline()).endswith(":Gateway")}
+
+        def kill_its_gateway():
+            ours = {c.laddr for c in psutil.Process().net_connections()}
+            for gateway in gateways().values():
+                if any(c.raddr in ours for c in gateway.net_connections()):
+                    gateway.kill()
+
+        def listening():
+            port = int(pair.url.rpartition(":")[2])
+            found = (c for each in gateways().values() for c in each.net_connections())
+            return sum(c.laddr.port == port and not c.raddr for c in found) == 2
+
+        pair.http.close()
+        pair.http = Client(pair.url).http
+        assert_breaks_and_is_cached(pair.url, sdk, kill_its_gateway)
+        wait_until(listening)
+
     def test_requests_wait_at_the_port_while_every_gateway_is_replaced(self, pair):
         before = pair.complete(random_prompt("waiting", 40))
         gateways = [p for p in pair.processes() if p.cmdline()[0].endswith(":Gateway")]
@@ -141,6 +163,16 @@ def test_a_hang_up_reaches_the_group(default):
     with default.http.stream("POST", "/v1/completions", json=body) as response:
         next(response.iter_lines())
     wait_until(lambda: default.groups()[0]["running"] == 0, 20)
+
+
+def test_sigterm_to_the_whole_process_group_drains_too():
+    def terminate(chunks, group):
+        if chunks == 1:
+            os.killpg(server.process.pid, signal.SIGTERM)  # as `timeout` and supervisors do
+
+    with running_server(tiny_checkpoint(), "--kv-cache-tokens", 4096) as server:
+        assert server.complete("Once", terminate, max_tokens=2000).completion_tokens == 2000
+        assert server.process.wait(60) == 0
 
 
 def test_an_interrupt_finishes_the_streams_and_leaves_nothing(default):

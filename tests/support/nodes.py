@@ -61,11 +61,16 @@ class Nodes:
 
 
 @contextlib.contextmanager
-def running_nodes(autoscaled=False, head_cpus=0, env=None):
-    """A head node. With `autoscaled`, Ray's cluster autoscaler adds one-CPU nodes to it."""
+def running_nodes(autoscaled=False, head_cpus=0, env=None, durable=False):
+    """A head node. With `autoscaled`, Ray's cluster autoscaler adds one-CPU nodes to it.
+
+    A `durable` head keeps its state on disk, and so can be started again.
+    """
     folder = short_temp_folder()
     environment = LOCAL_TUNING | private_environment()
     environment |= {"RAY_TMPDIR": str(folder), "HF_HUB_OFFLINE": "1", **(env or {})}
+    if durable:
+        environment |= {"RAY_gcs_storage": "rocksdb", "RAY_gcs_storage_path": str(folder / "gcs")}
     with reaped(folder) as mark:
         process = subprocess.Popen(
             [sys.executable, "-m", __name__, json.dumps([autoscaled, head_cpus])],
@@ -155,6 +160,12 @@ class Host:
             with contextlib.suppress(psutil.NoSuchProcess):
                 process.kill()
         self.cluster.remove_node(node, allow_graceful=False)
+
+    def kill_head(self):
+        self.cluster.head_node.kill_gcs_server()
+
+    def restart_head(self):
+        self.cluster.head_node.start_gcs_server()
 
     def node_count(self):
         return sum(node["Alive"] for node in self.ray.nodes())
