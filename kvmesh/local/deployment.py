@@ -190,6 +190,8 @@ class Deployment:
                 checked = time.monotonic()
                 if self._port is None:  # it is costly, and nobody else can reach a private cluster
                     self._status()
+                elif not any(node["Alive"] for node in ray.nodes()):  # nothing would start again
+                    raise StartupError("lost the Ray cluster: its raylet has ended")
                 for name, state in states.items():
                     if (failure := state.failure()) and failure != shown.get(name):
                         shown[name] = failure

@@ -7,7 +7,6 @@ import contextlib
 import logging
 import os
 import secrets
-import shutil
 import sys
 import tempfile
 from collections.abc import Iterator
@@ -17,8 +16,8 @@ from kvmesh.cluster.errors import StartupError
 from kvmesh.cluster.ray_internals import start_private_ray
 from kvmesh.worker.serve.cores import usable_cores
 
-# Neither tokens nor blocks pass through Ray's object store.
-_OBJECT_STORE_BYTES = 2**28
+# About Ray's least. Neither tokens nor blocks pass through its object store.
+_OBJECT_STORE_BYTES = 80 * 2**20
 # Ray puts sockets some 70 characters below its folder, and a socket's path may have about 104.
 _LONGEST_TEMP_DIR = 16
 
@@ -36,6 +35,8 @@ LOCAL_TUNING = {
     # Ray would start an idle worker for every core.
     "RAY_enable_worker_prestart": "0",
     "RAY_prestart_worker_first_driver": "0",
+    # Or the raylet crashes when its object store touches a new page of a full /dev/shm.
+    "RAY_preallocate_plasma_memory": "1" if sys.platform == "linux" else "0",
 }
 
 
@@ -79,13 +80,12 @@ def private_ray(folder: Path, use_gpus: bool) -> Iterator[None]:
     """Runs Ray, with its files in `folder`. Call `prepare_environment` before importing Ray."""
     import ray
 
-    shared_memory = shutil.disk_usage("/dev/shm").free if os.path.isdir("/dev/shm") else 2**62
     try:
         start_private_ray(
             folder,
             num_cpus=usable_cores(),
             num_gpus=None if use_gpus else 0,
-            object_store_memory=max(min(_OBJECT_STORE_BYTES, shared_memory // 2), 80 * 2**20),
+            object_store_memory=_OBJECT_STORE_BYTES,
             include_dashboard=False,
             logging_level=logging.CRITICAL,
         )

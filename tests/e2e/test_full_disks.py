@@ -1,6 +1,7 @@
 """Real file systems that are full or read-only, mounted for the test's processes alone."""
 
 import contextlib
+import itertools
 import os
 import signal
 import subprocess
@@ -33,6 +34,7 @@ def scenario(model, disk):
     mount("-t", "tmpfs", "-o", "size=1g", "none", "/dev/shm")
     mount("-t", "tmpfs", "-o", "size=16m", "none", disk)
     flags = f"{model} -tp 2 --block-size 16 --kv-cache-tokens 4096 --disk-cache {disk}/cache"
+    seeds = itertools.count(10)
     with running_server(*flags.split()) as server:
 
         def replace_the_group():
@@ -44,8 +46,8 @@ def scenario(model, disk):
             return [line for line in server.output().splitlines() if "disk cache" in line]
 
         def serve_without_saving(cause):
-            for seed in range(20):
-                assert server.complete(tokens(10 + seed, 100)).completion_tokens == 8
+            for seed in itertools.islice(seeds, 20):
+                assert server.complete(tokens(seed, 100)).completion_tokens == 8
             wait_until(lambda: sum(cause in line for line in warnings()) == 2, 30)
 
         text = server.complete(STORED).text
@@ -55,7 +57,8 @@ def scenario(model, disk):
         fill(disk)
         serve_without_saving("is full")
         os.unlink(f"{disk}/filler")
-        mount("-o", "remount,ro", disk)
+        # It fails while a file is open for writing, and the ranks now write what they had missed.
+        wait_until(lambda: subprocess.run(["mount", "-o", "remount,ro", disk]).returncode == 0, 60)
         replace_the_group()
         again = server.complete(STORED)
         assert (again.text, again.cached_tokens) == (text, len(STORED))

@@ -187,3 +187,13 @@ def test_an_interrupt_finishes_the_streams_and_leaves_nothing(default):
     assert [process for process in processes if alive(process.pid)] == []
     assert not os.path.exists(folder)
     assert "Traceback" not in default.output()
+
+
+def test_the_command_ends_with_its_raylet_and_leaves_nothing():
+    soon = {"RAY_health_check_period_ms": "1000"}
+    with running_server(tiny_checkpoint(), "--kv-cache-tokens", 1024, env=soon) as server:
+        processes = server.processes()
+        next(process for process in processes if process.name() == "raylet").kill()
+        assert server.process.wait(60) == 1
+        assert "error: lost the Ray cluster" in server.output()
+        wait_until(lambda: not any(alive(process.pid) for process in processes), 30)
