@@ -1,3 +1,4 @@
+import gc
 import logging
 import signal
 
@@ -18,6 +19,12 @@ def pytest_collection_modifyitems(items):
     for item in items:
         file = item.nodeid.partition("::")[0]
         item.add_marker(pytest.mark.xdist_group("ray" if file.startswith(_START_RAY) else file))
+
+
+def pytest_collection_finish():
+    """Or each full collection walks torch, transformers and every test."""
+    gc.freeze()
+    gc.set_threshold(20_000)
 
 
 @pytest.fixture(scope="session", autouse=True)

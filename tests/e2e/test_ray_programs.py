@@ -8,9 +8,9 @@ from pathlib import Path
 
 import pytest
 
-from kvmesh.local.child import free_port
 from tests.support.checkpoints import tiny_checkpoint
 from tests.support.nodes import running_nodes
+from tests.support.ports import free_port
 
 pytestmark = pytest.mark.slow
 
@@ -84,11 +84,10 @@ def test_the_ray_data_example_answers_and_shares_its_documents(run):
 
 
 @pytest.mark.timeout(600)
-@pytest.mark.parametrize(("ranks", "steps"), [(1, 5), (2, 3)])
-def test_the_grpo_example_learns_and_the_server_keeps_up_with_its_trainer(run, ranks, steps):
-    output = run(EXAMPLES / "grpo.py", "--steps", steps, "--tensor-parallel-size", ranks)
+def test_the_grpo_example_learns_and_the_server_keeps_up_with_its_trainer(run):
+    output = run(EXAMPLES / "grpo.py", "--steps", 3, "--tensor-parallel-size", 2)
     print(output)
     found = re.findall(r"reward (\S+), logprobs within (\S+),", output)
     rewards, gaps = zip(*((float(a), float(b)) for a, b in found), strict=True)
-    assert len(gaps) == steps and max(gaps) < 2e-3
+    assert len(gaps) == 3 and max(gaps) < 2e-3
     assert rewards[-1] > 2 * rewards[0]

@@ -61,6 +61,7 @@ def rewrite(folder, change):
     save_file(tensors, folder / "model.safetensors")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("family", "fields", "settings"),
     [

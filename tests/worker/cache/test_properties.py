@@ -82,6 +82,7 @@ def churn(model, seed, between_steps=lambda group: None, deadline=lambda: None, 
     return group, seqs, history
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("model", MODELS)
 @pytest.mark.parametrize(
     ("depth", "drafts"),
@@ -116,6 +117,7 @@ def test_answers_are_right_and_nothing_leaks(model, depth, drafts):
     assert seen.host_hit_tokens and seen.disk_hit_tokens and seen.failed_transfers
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("model", MODELS)
 @pytest.mark.parametrize(("depth", "drafts"), [(1, None), (3, None), (1, "text"), (2, "mixed")])
 def test_deadlines_and_pauses_change_no_answer_and_leak_nothing(model, depth, drafts):

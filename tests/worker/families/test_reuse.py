@@ -1,7 +1,6 @@
 """Every family matches transformers through a real group, wherever its prefix comes from."""
 
 from functools import partial
-from itertools import product
 
 import pytest
 import torch
@@ -14,9 +13,10 @@ from tests.support.models import BLOCK, CPU, random_tokens
 # The other families differ from these in arithmetic, and not in what they cache.
 EVERY_WAY = """llama qwen2 qwen3 qwen3_moe mixtral mistral gemma3_text deepseek_v2 deepseek_v3
 qwen3_5_text qwen3_5_moe_text qwen3_next"""
-CASES = [*product(EVERY_WAY.split(), [1, 2], ["torch", "auto"])]
+CASES = [(family, *way) for family in EVERY_WAY.split() for way in ((1, "torch"), (2, "auto"))]
 # Sinks beside windows, chunks, and layers that share keys and values.
 CASES += [(family, 2, "auto") for family in ("gpt_oss", "llama4_text", "gemma4_text")]
+CROSSED = [(family, *way) for family in EVERY_WAY.split() for way in ((2, "torch"), (1, "auto"))]
 OTHERS = [(family, 2, "auto") for family in FAMILIES if family not in {case[0] for case in CASES}]
 pytestmark = pytest.mark.slow
 cases = partial(pytest.mark.parametrize, ("family", "ranks", "kernels"))
@@ -31,7 +31,7 @@ def start(family, kernels):
     return partial(checked_group, family, kernels=kernels)
 
 
-@cases(CASES + OTHERS)
+@cases(CASES + CROSSED + OTHERS)
 def test_cold_in_chunks_then_warm_then_at_a_branch(start, family, ranks):
     with start(ranks) as group:
         cold = group.ask(PROMPT)
