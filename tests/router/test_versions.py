@@ -18,6 +18,8 @@ from tests.support.gateway import StaticDirectory, eventually, running_gateway
 from tests.support.groups import in_thread, running_group
 from tests.support.versions import ask, model, overwrite_weights, write_tokenizer
 
+pytestmark = pytest.mark.slow
+
 
 def config_of(folder, **options):
     return tiny_config(model=str(folder), served_model_name=folder.name, **options)

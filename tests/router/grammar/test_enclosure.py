@@ -87,6 +87,7 @@ def test_a_grammar_keeps_its_meaning(language, place, inner, good, bad):
         "(?x) n + \\n  # a comment\n [/n]",
     ],
 )
+@pytest.mark.slow
 def test_a_quoted_regex_agrees_with_python(language, pattern):
     rule = g.JsonString(g.Regex(pattern))
     texts = ["".join(t) for size in range(5) for t in itertools.product('nN"\\\n/', repeat=size)]

@@ -230,6 +230,7 @@ SCHEMAS = schemas_of(st.recursive(LEAVES, schemas_of, max_leaves=8))
 
 @settings(max_examples=200, derandomize=True, deadline=None, database=None)
 @given(SCHEMAS)
+@pytest.mark.slow
 def test_restating_allows_no_more_and_relaxing_no_less(language, schema):
     def valid(schema):
         return {json.dumps(v) for v in VALUES if Draft202012Validator(schema).is_valid(v)}

@@ -108,6 +108,7 @@ def test_ids_from_the_cache_equal_a_fresh_tokenisation(parts):
             assert ids(prompts, chat) == fresh, (seed, chat)
 
 
+@pytest.mark.slow
 def test_no_text_makes_a_marker_or_loses_a_letter_cached_or_not(parts):
     backend, source = parts
     warm, cold = chat_prompts(backend, source), chat_prompts(backend, source)
