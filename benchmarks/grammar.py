@@ -20,7 +20,8 @@ from typing import Any
 import httpx
 
 from benchmarks.plain import NO_DRAFTS
-from kvmesh.local.child import child_server, free_port
+from kvmesh.local.child import child_server
+from kvmesh.local.ports import free_port
 
 STRING, INTEGER = {"type": "string"}, {"type": "integer"}
 RECORDS: dict[str, dict[str, Any]] = {

@@ -28,7 +28,7 @@ import psutil
 import kvmesh
 from benchmarks.plain import NO_DRAFTS
 from kvmesh.cluster.config.serve import ServeConfig
-from kvmesh.local.child import free_port
+from kvmesh.local.ports import free_port
 from kvmesh.local.private_ray import prepare_environment, private_ray, short_temp_folder
 from kvmesh.local.reaper import reaped
 from kvmesh.serve.shared_port import SharedPort

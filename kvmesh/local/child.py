@@ -7,7 +7,6 @@ import contextlib
 import json
 import os
 import re
-import socket
 import subprocess
 import sys
 import tempfile
@@ -23,6 +22,7 @@ from kvmesh.cluster.config.serve import ServeConfig
 from kvmesh.cluster.config.sources import KEY_VARIABLES, load_config
 from kvmesh.cluster.errors import StartupError
 from kvmesh.local.admin_key import find_key
+from kvmesh.local.ports import free_port
 
 # Holds the pid of a server's parent. The server stops when that is no longer its parent.
 PARENT_VARIABLE = "KVMESH_PARENT_PID"
@@ -83,11 +83,6 @@ def local_cluster(
             )
             made = find_key(cluster.url)
             yield replace(cluster, api_key=api_key, admin_key=made.key if made else admin_key)
-
-
-def free_port() -> int:
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        return probe.getsockname()[1]
 
 
 @contextlib.contextmanager

@@ -10,9 +10,9 @@ from concurrent.futures import ThreadPoolExecutor
 import httpx
 import pytest
 
+from kvmesh.local.ports import free_port
 from tests.support.checkpoints import tiny_checkpoint
 from tests.support.nodes import running_nodes
-from tests.support.ports import free_port
 from tests.support.server import Client, alive, pids_of, wait_until
 
 pytestmark = pytest.mark.slow

@@ -16,9 +16,9 @@ import pytest
 import kvmesh
 from kvmesh.cluster.errors import StartupError
 from kvmesh.local.admin_key import find_key
+from kvmesh.local.ports import free_port
 from tests.support.checkpoints import tiny_checkpoint
 from tests.support.nodes import running_nodes
-from tests.support.ports import free_port
 from tests.support.server import PATIENCE, running_server
 
 pytestmark = pytest.mark.slow

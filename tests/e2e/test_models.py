@@ -13,11 +13,11 @@ import yaml
 
 from kvmesh.cluster.config.serve import ServeConfig
 from kvmesh.cluster.model_files.checkpoint import fetch_metadata, fetch_weights
+from kvmesh.local.ports import free_port
 from tests.support.adapters import peft_adapter
 from tests.support.checkpoints import tiny_checkpoint
 from tests.support.engine import VOCABULARY
 from tests.support.nodes import running_nodes
-from tests.support.ports import free_port
 from tests.support.server import Client, running_server, wait_until
 from tests.support.versions import ask, model
 

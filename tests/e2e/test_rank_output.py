@@ -8,9 +8,9 @@ import sys
 import pytest
 import torch
 
+from kvmesh.local.ports import free_port
 from tests.support.checkpoints import tiny_checkpoint
 from tests.support.nodes import running_nodes
-from tests.support.ports import free_port
 from tests.support.server import PATIENCE, running_server, wait_until
 
 pytestmark = pytest.mark.slow

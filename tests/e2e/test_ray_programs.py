@@ -8,9 +8,9 @@ from pathlib import Path
 
 import pytest
 
+from kvmesh.local.ports import free_port
 from tests.support.checkpoints import tiny_checkpoint
 from tests.support.nodes import running_nodes
-from tests.support.ports import free_port
 
 pytestmark = pytest.mark.slow
 

@@ -9,8 +9,8 @@ import sys
 
 import pytest
 
+from kvmesh.local.ports import free_port
 from tests.support.checkpoints import tiny_checkpoint
-from tests.support.ports import free_port
 from tests.support.server import PATIENCE
 
 pytestmark = pytest.mark.slow

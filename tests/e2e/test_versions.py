@@ -9,8 +9,8 @@ from itertools import groupby
 
 import pytest
 
+from kvmesh.local.ports import free_port
 from tests.support.nodes import running_nodes
-from tests.support.ports import free_port
 from tests.support.server import Client, wait_until
 from tests.support.versions import ask, model, overwrite_weights
 

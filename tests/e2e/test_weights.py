@@ -15,12 +15,12 @@ from safetensors.torch import load_file, save_file
 from torch.distributed.distributed_c10d import _new_process_group_helper
 
 import kvmesh
+from kvmesh.local.ports import free_port
 from tests.support.adapters import peft_adapter
 from tests.support.checkpoints import reference_logprobs, tiny_checkpoint
 from tests.support.engine import tokens
 from tests.support.groups import in_thread
 from tests.support.nodes import running_nodes
-from tests.support.ports import free_port
 from tests.support.server import Client, running_server, wait_until
 
 pytestmark = pytest.mark.slow

@@ -12,9 +12,9 @@ from pathlib import Path
 import httpx
 
 from kvmesh.cluster.config.model import DEFAULT_MODEL
+from kvmesh.local.ports import free_port
 from tests.support.checkpoints import tiny_checkpoint
 from tests.support.engine import tokens
-from tests.support.ports import free_port
 from tests.support.server import Client, wait_until
 
 # By name: the ranks that write, the type, and the prompt.

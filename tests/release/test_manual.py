@@ -12,9 +12,9 @@ import yaml
 
 from kvmesh.cli.serve_flags import panels
 from kvmesh.cluster.config.sources import flag_name, load_config
+from kvmesh.local.ports import free_port
 from tests.support.gateway import scrape
 from tests.support.nodes import running_nodes
-from tests.support.ports import free_port
 from tests.support.server import running_server
 
 pytestmark = pytest.mark.slow

@@ -15,13 +15,13 @@ from unittest import mock
 import psutil
 
 from kvmesh.cluster.ray_internals import without_head_services
+from kvmesh.local.ports import free_port
 from kvmesh.local.private_ray import (
     LOCAL_TUNING,
     private_environment,
     short_temp_folder,
 )
 from kvmesh.local.reaper import marked, reaped
-from tests.support.ports import free_port
 
 STORE_BYTES = 100 * 2**20
 

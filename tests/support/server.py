@@ -13,7 +13,7 @@ import httpx
 import psutil
 
 from kvmesh.local.child import LocalCluster, child_server
-from tests.support.ports import free_port
+from kvmesh.local.ports import free_port
 
 PATIENCE = 240  # seconds; generous, since a wait ends when its condition holds
 

@@ -14,7 +14,7 @@ from kvmesh.cli.commands import build_cli
 from kvmesh.cluster.config.serve import ServeConfig
 from kvmesh.cluster.errors import StartupError
 from kvmesh.local.admin_key import find_key, kept, key_for
-from kvmesh.local.child import free_port
+from kvmesh.local.ports import free_port
 from kvmesh.local.terminal import Terminal
 from tests.support.checkpoints import tiny_checkpoint
 from tests.support.gateway import running_gateway

@@ -8,7 +8,7 @@ import pytest
 from starlette.responses import StreamingResponse
 
 from kvmesh.cluster.errors import StartupError
-from kvmesh.local.child import free_port
+from kvmesh.local.ports import free_port
 from kvmesh.local.private_ray import short_temp_folder
 from kvmesh.serve.direct_http import DirectHttp
 from kvmesh.serve.shared_port import SharedPort, take

@@ -8,7 +8,7 @@ import socket
 _PORTS = range(20_000, 32_000)
 
 
-def free_port():
+def free_port() -> int:
     while True:
         port = secrets.choice(_PORTS)
         with contextlib.suppress(OSError), socket.create_server(("127.0.0.1", port)):
