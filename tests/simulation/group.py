@@ -40,9 +40,9 @@ class Group(Process):
     def __init__(self, name, network, chance, step_seconds, **shape):
         super().__init__()
         self.id, self._network, self._chance, self._seconds = name, network, chance, step_seconds
-        self.device = device = SymbolicGroup(seed=chance.random(), **shape)
-        device.pull = self._pull
-        scheduler, cache, self._inbox = device.scheduler, device.cache, Inbox()
+        self.core = core = SymbolicGroup(seed=chance.random(), **shape)
+        self.device, core.device.pull = core.device, self._pull
+        scheduler, cache, self._inbox = core.scheduler, core.cache, Inbox()
         scans, borrowing = Scans(cache.clock), Borrowing(cache, self._inbox, self)
         disk, self._peers = DiskView(scheduler, scans), PeerHandler(scheduler, scans, borrowing)
         limits, lock = scheduler.limits, nullcontext()
@@ -55,7 +55,7 @@ class Group(Process):
         parts = self._inbox, gateways, self._peers, disk, scans, lock
         self._reached, self._busy_until, self._connections = -1, 0.0, []
         self.info = GroupInfo(
-            *(name, name, 0, "", _MODEL, device.layout, (RankInfo(0, 0, "", ()),), _VOCABULARY),
+            *(name, name, 0, "", _MODEL, core.layout, (RankInfo(0, 0, "", ()),), _VOCABULARY),
             *(limits.max_model_len, limits.max_model_len, 0, limits.max_seqs, "", "", ""),
             adapter_slots=limits.adapter_slots,
             adapter_rank=1,
@@ -85,8 +85,8 @@ class Group(Process):
     def audit(self):
         """Raises unless nothing is in use, or kept for anybody."""
         assert self._gateways.unneeded and not self._peers.intakes.expected
-        assert not self.device.scheduler.admission.pulls
-        self.device.audit_at_rest()
+        assert not self.core.scheduler.admission.pulls
+        self.core.audit_at_rest()
 
     def forward(self, plan):
         result, _ = self.device.run_plan(plan)

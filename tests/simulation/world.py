@@ -24,7 +24,8 @@ from tests.simulation import processes
 from tests.simulation.group import Group
 from tests.simulation.network import Network
 from tests.support.gateway import StaticDirectory
-from tests.support.symbolic import MODELS, Scripted, expected_output, text
+from tests.support.symbolic import MODELS, Scripted
+from tests.support.symbols import expected_output, text
 from tests.support.virtual import VirtualLoop
 
 _HEALTH_SECONDS = 3
@@ -81,7 +82,7 @@ class World:
         for fleet in self._fleets.values():
             self.seen.update(event.kind.value for event in fleet.journal.events)
         for group in self._network.groups.values():
-            counters = group.device.counters
+            counters = group.core.counters
             names = "transfers failed_transfers handover_tokens preemptions pauses host_hit_tokens"
             self.seen.update(name for name in names.split() if getattr(counters, name))
 
@@ -267,7 +268,7 @@ class World:
             )
         for group in living.values():
             group.audit()
-        truth = {name: _places(group.device.records()) for name, group in living.items()}
+        truth = {name: _places(group.core.records()) for name, group in living.items()}
         for fleet in self._fleets.values():
             known = {each.id: _places(each.records()) for each in fleet.registry.index.capture()}
             assert known == truth, "the index has not converged"

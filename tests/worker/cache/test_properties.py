@@ -12,14 +12,8 @@ from kvmesh.cluster.protocol.messages import Counters, Snapshot, Update
 from kvmesh.cluster.protocol.request import Deadline, Finish
 from kvmesh.worker.scheduler.plan import DRAFTED, IN_FLIGHT
 from tests.support.groups import request
-from tests.support.symbolic import (
-    BLOCK,
-    MODELS,
-    Scripted,
-    SymbolicGroup,
-    expected_output,
-    expected_scores,
-)
+from tests.support.symbolic import MODELS, Scripted, SymbolicGroup
+from tests.support.symbols import BLOCK, expected_output, expected_scores
 
 
 def random_request(rng, history, longest):

@@ -4,8 +4,9 @@ from msgspec.structs import replace
 
 from kvmesh.worker.scheduler.limits import Limits
 from tests.support.groups import request
-from tests.support.symbolic import BLOCK as B
-from tests.support.symbolic import SymbolicGroup, expected_output, text
+from tests.support.symbolic import SymbolicGroup
+from tests.support.symbols import BLOCK as B
+from tests.support.symbols import expected_output, text
 
 
 def pages(group, lane):

@@ -14,7 +14,8 @@ from kvmesh.worker.models.stages import balanced_cuts, cuts_of
 from kvmesh.worker.scheduler.plan import IN_FLIGHT
 from tests.support.checkpoints import tiny_checkpoint
 from tests.support.groups import request
-from tests.support.symbolic import SymbolicGroup, expected_output, text
+from tests.support.symbolic import SymbolicGroup
+from tests.support.symbols import expected_output, text
 
 
 def test_no_other_cuts_make_the_heaviest_stage_lighter():

@@ -9,7 +9,8 @@ from kvmesh.cluster.model_files.adapter import Adapter
 from kvmesh.cluster.protocol.request import Deadline
 from tests.support.adapters import under
 from tests.support.groups import request
-from tests.support.symbolic import SymbolicGroup, expected_output, text
+from tests.support.symbolic import SymbolicGroup
+from tests.support.symbols import expected_output, text
 
 
 def ask(name, seed=0, count=4, **options):

@@ -7,8 +7,9 @@ import pytest
 from kvmesh.cluster.protocol.request import Deadline
 from kvmesh.worker.cache.meter import WarmUp
 from tests.support.groups import request
-from tests.support.symbolic import BLOCK as B
-from tests.support.symbolic import SymbolicGroup, expected_output, text
+from tests.support.symbolic import SymbolicGroup
+from tests.support.symbols import BLOCK as B
+from tests.support.symbols import expected_output, text
 
 TOKEN = 0.001  # seconds
 

@@ -8,8 +8,9 @@ import pytest
 from kvmesh.cluster.protocol.request import Deadline
 from kvmesh.worker.cache.meter import WarmUp
 from kvmesh.worker.cache.tenancy import IDLE_SECONDS
-from tests.support.symbolic import BLOCK as B
-from tests.support.symbolic import MODELS, SymbolicGroup, expected_output, text
+from tests.support.symbolic import MODELS, SymbolicGroup
+from tests.support.symbols import BLOCK as B
+from tests.support.symbols import expected_output, text
 from tests.support.tenants import request_of
 
 

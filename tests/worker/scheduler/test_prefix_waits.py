@@ -5,7 +5,8 @@ import pytest
 from kvmesh.cluster.cache.hashing import PrefixHashes, root_hash
 from kvmesh.cluster.cache.key import NO_KEY
 from tests.support.groups import request
-from tests.support.symbolic import BLOCK, MODELS, SymbolicGroup, expected_output, text
+from tests.support.symbolic import MODELS, SymbolicGroup
+from tests.support.symbols import BLOCK, expected_output, text
 
 PROMPT = text(0, 4 * BLOCK)
 

@@ -3,8 +3,9 @@
 import pytest
 
 from tests.support.groups import request
-from tests.support.symbolic import BLOCK as B
-from tests.support.symbolic import MODELS, SymbolicGroup, expected_output, text
+from tests.support.symbolic import MODELS, SymbolicGroup
+from tests.support.symbols import BLOCK as B
+from tests.support.symbols import expected_output, text
 
 
 def evicted_to_the_host(model, prompt, **options):

@@ -8,7 +8,8 @@ from kvmesh.cluster.cache.key import NO_KEY, CacheKey
 from kvmesh.cluster.protocol.request import Finish
 from kvmesh.worker.scheduler.limits import Limits
 from tests.support.groups import request
-from tests.support.symbolic import BLOCK, MODELS, SymbolicGroup, expected_output, text
+from tests.support.symbolic import MODELS, SymbolicGroup
+from tests.support.symbols import BLOCK, expected_output, text
 
 B = BLOCK
 ATTENTION_ONLY = ["dense", "windowed", "mixed"]

@@ -9,7 +9,8 @@ from kvmesh.cluster.cache import hashing
 from kvmesh.cluster.protocol.request import Finish
 from kvmesh.worker.scheduler.plan import IN_FLIGHT
 from tests.support.groups import request
-from tests.support.symbolic import BLOCK, MODELS, Scripted, SymbolicGroup, expected_output, text
+from tests.support.symbolic import MODELS, Scripted, SymbolicGroup
+from tests.support.symbols import BLOCK, expected_output, text
 
 B = BLOCK
 

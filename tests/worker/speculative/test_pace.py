@@ -11,7 +11,8 @@ from kvmesh.worker.speculative.model import FromModel
 from kvmesh.worker.speculative.pace import Pace
 from kvmesh.worker.speculative.speculator import Speculator
 from tests.support.groups import request
-from tests.support.symbolic import SymbolicGroup, expected_output, text
+from tests.support.symbolic import SymbolicGroup
+from tests.support.symbols import expected_output, text
 
 
 class Right(Proposer):
