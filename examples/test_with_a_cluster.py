@@ -11,7 +11,7 @@ import kvmesh
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
 
-@pytest.fixture(scope="session")
+@pytest.fixture(scope="module")
 def client():
     with kvmesh.local_cluster(MODEL, kv_cache_tokens=4096) as cluster:
         yield openai.OpenAI(base_url=f"{cluster.url}/v1", api_key="unused")

@@ -1,6 +1,8 @@
 import gc
 import logging
+import os
 import signal
+from pathlib import Path
 
 import pytest
 import torch
@@ -31,6 +33,15 @@ def pytest_collection_finish():
 def one_torch_thread():
     """Its threads spin while they wait for each other, which is slow beside other tests."""
     torch.set_num_threads(1)
+
+
+@pytest.fixture(scope="session", autouse=True)
+def quick_children():
+    """The tests start hundreds of processes, which spend most of their time in imports."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("PYTHONPATH", str(Path(__file__).parent / "support" / "children"), os.pathsep)
+        patch.setenv("OPENBLAS_NUM_THREADS", "1")
+        yield
 
 
 @pytest.fixture(scope="session", autouse=True)

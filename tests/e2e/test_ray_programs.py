@@ -67,7 +67,7 @@ def run():
         ).stdout
 
     port = free_port()
-    with running_nodes(head_cpus=2) as nodes:
+    with running_nodes(head_cpus=2, env={"PYTHONPATH": ""}) as nodes:  # Ray Data needs pandas
         yield output_of
 
 

@@ -162,7 +162,7 @@ class FakeGpu(FakeTensorMode):
             self.complain(f"{what} is on {tensor.device}")
         if dtype and tensor.dtype != dtype:
             self.complain(f"{what} has {tensor.dtype}")
-        if not (tensor[:1] if strided else tensor).is_contiguous():
+        if not (tensor.is_contiguous() or (strided and tensor[:1].is_contiguous())):
             self.complain(f"{what} has gaps")
 
     def communicate(self, name, end, what, tensor):
