@@ -10,12 +10,15 @@ STAGE := build/stage
 QUANTIZERS ?= build/quantizers
 QUICK_TESTS := tests/cluster tests/kvmesh tests/router tests/worker/cache tests/worker/scheduler
 
-.PHONY: serve test test-quick test-quantizers lint format install dev clean
+.PHONY: serve test test-full test-quick test-quantizers lint format install dev clean
 
 serve: $(VENV)/.installed
 	@exec $(BIN)/kvmesh serve $(ARGS)
 
 test: $(VENV)/.developing
+	$(BIN)/pytest -n $(JOBS) -m "not full" $(ARGS)
+
+test-full: $(VENV)/.developing
 	$(BIN)/pytest -n $(JOBS) $(ARGS)
 
 test-quick: $(VENV)/.developing

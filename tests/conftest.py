@@ -2,6 +2,8 @@ import gc
 import logging
 import os
 import signal
+from collections import defaultdict
+from hashlib import sha256
 from pathlib import Path
 
 import pytest
@@ -21,6 +23,17 @@ def pytest_collection_modifyitems(items):
     for item in items:
         file = item.nodeid.partition("::")[0]
         item.add_marker(pytest.mark.xdist_group("ray" if file.startswith(_START_RAY) else file))
+    _leave_half_to_the_full_run(item for item in items if item.get_closest_marker("halved"))
+
+
+def _leave_half_to_the_full_run(items):
+    """By a hash, since every other case could all have one value of some parameter."""
+    cases = defaultdict(list)
+    for item in sorted(items, key=lambda item: sha256(item.name.encode()).digest()):
+        cases[item.function].append(item)
+    for of_one_test in cases.values():
+        for item in of_one_test[1::2]:
+            item.add_marker(pytest.mark.full)
 
 
 def pytest_collection_finish():

@@ -20,6 +20,7 @@ FACTS = [
 ]
 
 
+@pytest.mark.full
 def test_an_index_is_built_and_queried(tmp_path):
     embedder = save_embedder(tmp_path / "embedder", "mean")
     models = [

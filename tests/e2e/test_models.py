@@ -49,6 +49,7 @@ def repeating(work, pause=0.05):
         running.result()
 
 
+@pytest.mark.full
 def test_one_model_scales_to_zero_and_back_while_another_streams_and_a_third_has_failed(tmp_path):
     large = ServeConfig(model=LARGE)
     fetch_weights(large, fetch_metadata(large), print)

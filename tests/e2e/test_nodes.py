@@ -225,6 +225,7 @@ def test_a_pipeline_spans_nodes_and_keeps_the_cache(nodes, server, undisturbed):
     assert_gone(nodes, old, groups_left=1)
 
 
+@pytest.mark.full
 def test_a_group_outlives_a_silence_and_a_step_longer_than_the_health_timeout(nodes, server):
     (old,), (prompt,) = server.hold(1), prompts("other weights", 1)
     server.complete(prompt)

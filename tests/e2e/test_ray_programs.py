@@ -84,6 +84,7 @@ def test_the_ray_data_example_answers_and_shares_its_documents(run):
 
 
 @pytest.mark.timeout(600)
+@pytest.mark.full
 def test_the_grpo_example_learns_and_the_server_keeps_up_with_its_trainer(run):
     output = run(EXAMPLES / "grpo.py", "--steps", 3, "--tensor-parallel-size", 2)
     print(output)

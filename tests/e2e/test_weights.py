@@ -194,6 +194,7 @@ def test_requests_wait_through_a_sleep_and_get_the_weights_that_came_meanwhile(s
     assert made_by(checkpoint(4), waiting.result()) and len(server.groups("ready")) == 2
 
 
+@pytest.mark.full
 def test_an_update_beside_stages_a_prefill_group_an_adapter_and_a_disk_cache(tmp_path):
     flags = "-pp 2 --prefill-replicas 1 --kv-cache-tokens 4096 --first-token-ms 60000 --disk-cache"
     adapter, done = f"tuned={peft_adapter(checkpoint(0))}", threading.Event()
@@ -230,6 +231,7 @@ def test_an_update_beside_stages_a_prefill_group_an_adapter_and_a_disk_cache(tmp
         assert tuned() == (len(PROMPT), pytest.approx(first, abs=1e-3))
 
 
+@pytest.mark.full
 def test_sleep_gives_back_the_weights_and_the_pool():
     with running_server("--dtype", "float32", "--kv-cache-tokens", 4096) as server:
         rank = psutil.Process(server.groups()[0]["ranks"][0]["pid"])
@@ -242,6 +244,7 @@ def test_sleep_gives_back_the_weights_and_the_pool():
             assert server.complete("word " * 1000).text == text
 
 
+@pytest.mark.full
 def test_a_group_that_starts_later_gets_the_current_weights_or_does_not_join(tmp_path):
     port = free_port()
     with running_nodes() as nodes:

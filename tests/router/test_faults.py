@@ -128,6 +128,7 @@ def streams_on(url, group):
         (1, 3, 1, signal.SIGKILL),  # the middle stage
     ],
 )
+@pytest.mark.halved
 def test_a_killed_or_frozen_rank_changes_no_text(
     url, directory, spare, undisturbed, ranks, stages, victim, blow
 ):

@@ -176,6 +176,7 @@ def test_a_batch_yields_to_an_interactive_request_and_outlasts_an_overload(tmp_p
     assert [each["error"] for each in answers(tmp_path)] == [None] * 30
 
 
+@pytest.mark.full
 def test_a_batch_on_a_cluster_of_its_own(tmp_path, monkeypatch):
     monkeypatch.setenv("HF_HUB_OFFLINE", "1")
     chat = row(

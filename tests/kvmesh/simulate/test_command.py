@@ -96,6 +96,7 @@ def test_it_finds_the_fewest_groups_and_the_least_host_cache(tmp_path):
 
 
 @pytest.mark.parametrize(("prompt", "output"), [(6144, 20), (2048, 150)])
+@pytest.mark.halved
 def test_a_capacity_that_is_given_is_near_that_of_a_long_trace(tmp_path, prompt, output):
     def capacity(requests):
         lengths = {"input_length": prompt, "output_length": output}

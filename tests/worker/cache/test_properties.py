@@ -82,6 +82,7 @@ def churn(model, seed, between_steps=lambda group: None, deadline=lambda: None, 
     ("depth", "drafts"),
     [(1, None), (2, None), (4, None), (1, "text"), (2, "text"), (1, "mixed"), (2, "recurrent")],
 )
+@pytest.mark.halved
 def test_answers_are_right_and_nothing_leaks(model, depth, drafts):
     """`drafts` come from a text, or from a draft model of that kind."""
     seen, deepest, finishes, inputs = Counters(), 0, set(), []
@@ -114,6 +115,7 @@ def test_answers_are_right_and_nothing_leaks(model, depth, drafts):
 @pytest.mark.slow
 @pytest.mark.parametrize("model", MODELS)
 @pytest.mark.parametrize(("depth", "drafts"), [(1, None), (3, None), (1, "text"), (2, "mixed")])
+@pytest.mark.halved
 def test_deadlines_and_pauses_change_no_answer_and_leak_nothing(model, depth, drafts):
     pauses = 0
     for seed in range(12):

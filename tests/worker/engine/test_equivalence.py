@@ -59,6 +59,7 @@ def test_the_real_model(ranks, default_model):
     ("ranks", "kernels"),
     [(1, "auto"), (2, "auto"), (3, "auto"), (4, "auto"), (1, "torch"), (2, "torch")],
 )
+@pytest.mark.halved
 def test_a_tiny_model_in_chunks(ranks, kernels):
     config = tiny_config(
         tensor_parallel_size=ranks,

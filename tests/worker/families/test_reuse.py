@@ -57,6 +57,7 @@ def test_cold_in_chunks_then_warm_then_at_a_branch(start, family, ranks):
 
 
 @cases(CASES)
+@pytest.mark.halved
 def test_after_preemption(start, family, ranks):
     # The prompts fit the pool together, and their replies do not.
     with start(ranks, kv_cache_tokens=96, max_num_batched_tokens=64) as group:
@@ -65,6 +66,7 @@ def test_after_preemption(start, family, ranks):
 
 
 @cases(CASES)
+@pytest.mark.halved
 def test_after_a_pull_and_a_restart_with_another_size(start, family, ranks, tmp_path):
     # If every layer has a window, only the blocks within it have to travel.
     skipped = (len(PROMPT) - WINDOW + 1) // BLOCK * BLOCK if family == "mistral" else 0

@@ -279,6 +279,7 @@ class Variants:
 
 
 @pytest.mark.parametrize("family", [*FAMILIES, *WRAPPED])
+@pytest.mark.halved
 def test_each_key_means_what_it_means_to_transformers_or_is_refused(tmp_path, family):
     variants, verdicts = Variants(family, tmp_path), {}
     variants.write(IDLE)

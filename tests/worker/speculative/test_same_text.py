@@ -22,6 +22,7 @@ def assert_some_accepted_and_some_not(counters):
         ("suffix", "gemma3_text", 2, 1, 1),
     ],
 )
+@pytest.mark.halved
 def test_drafts_from_text(method, family, seed, ranks, depth):
     """A random model seldom repeats itself, so ngram gets predictions too."""
     speculation, predicted = {"method": method}, method == "ngram"
@@ -33,6 +34,7 @@ def test_drafts_from_text(method, family, seed, ranks, depth):
     ("family", "seed", "ranks", "depth"),
     [("llama", 0, 2, 1), ("gemma3_text", 2, 1, 2), ("qwen3_5_text", 3, 1, 2)],
 )
+@pytest.mark.halved
 def test_a_draft_model(family, seed, ranks, depth):
     speculation = {"model": str(draft_for(family)), "num_speculative_tokens": 4}
     assert_some_accepted_and_some_not(check(family, seed, ranks, depth, speculation=speculation))

@@ -59,6 +59,7 @@ def wait_until_saved(group):
 
 
 @pytest.mark.parametrize("family", MODELS)
+@pytest.mark.halved
 def test_by_a_pull(family, carriers):  # noqa: F811
     with groups_of(family, layouts_of(family)) as groups:
         for seed, (holder, puller) in enumerate(permutations(groups, 2)):
@@ -68,6 +69,7 @@ def test_by_a_pull(family, carriers):  # noqa: F811
 
 
 @pytest.mark.parametrize("family", MODELS)
+@pytest.mark.halved
 def test_from_disk(family, tmp_path):
     with groups_of(family, layouts_of(family), disk_cache=str(tmp_path)) as groups:
         pairs = list(enumerate(permutations(groups.values(), 2)))
@@ -80,6 +82,7 @@ def test_from_disk(family, tmp_path):
 
 
 @pytest.mark.parametrize("transport", ["tcp", pytest.param("nixl", marks=needs_nixl)])
+@pytest.mark.full
 def test_8_bit_blocks_and_a_drafters_lanes(transport, carriers):  # noqa: F811
     draft = {"model": str(tiny_checkpoint("qwen3_next", vocab_size=VOCABULARY))}
     options = {"kv_transport": transport, "kv_cache_dtype": "int8", "speculative_config": draft}
