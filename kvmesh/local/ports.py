@@ -1,6 +1,6 @@
 """Ports that stay free while a server starts."""
 
-import contextlib
+import errno
 import secrets
 import socket
 
@@ -11,5 +11,9 @@ _PORTS = range(20_000, 32_000)
 def free_port() -> int:
     while True:
         port = secrets.choice(_PORTS)
-        with contextlib.suppress(OSError), socket.create_server(("127.0.0.1", port)):
-            return port
+        try:
+            with socket.create_server(("127.0.0.1", port)):
+                return port
+        except OSError as error:
+            if error.errno != errno.EADDRINUSE:
+                raise
