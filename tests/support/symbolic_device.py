@@ -30,7 +30,7 @@ class SymbolicDevice:
 
     def __init__(self, group, seqs, own, late, chance, failures, seconds):
         self.layout, self.cache, self.clock = group.layout, group.cache, group.clock
-        self._step_tokens = group.scheduler.limits.step_tokens
+        self._spans, self._step_tokens = group.spans, group.scheduler.limits.step_tokens
         self._seqs, self._own, self._late = seqs, own, late
         self._random, self._failures, self._seconds = chance, failures, seconds
         self.pull = None  # takes each fetch from a peer, if it has any
@@ -78,8 +78,7 @@ class SymbolicDevice:
         for write in plan.table_writes:
             self._tables[write.lane, write.row].update(enumerate(write.slots, write.column))
         assert sum(len(step.input_ids) for step in plan.inputs) <= self._step_tokens
-        spans = [span for some in self.cache.spans.slices() for span in some]
-        shared = {(lane, slot) for span in spans for lane, slot in enumerate(span.device)}
+        shared = {(lane, slot) for span in self._spans() for lane, slot in enumerate(span.device)}
         result, written = StepResult(), {}
         for step in plan.inputs:
             slots = self._compute(step, result)
